@@ -1,0 +1,1 @@
+"""MuData in, results out, and saving."""

@@ -1,0 +1,1 @@
+"""Alternative clusterings of one embedding."""

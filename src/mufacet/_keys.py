@@ -1,0 +1,26 @@
+"""The names under which results are stored."""
+
+SCMCS = "scmcs"
+SCMNMF = "scmnmf"
+FACET = "facet"
+IMPUTED = "imputed"
+
+
+def embedding(key: str) -> str:
+    """Name the ``obsm`` entry that holds the embedding or subspace behind a clustering."""
+    return f"X_{key}"
+
+
+def confidence(key: str) -> str:
+    """Name the ``obs`` column that holds each cell's confidence in a clustering."""
+    return f"{key}_confidence"
+
+
+def membership(key: str) -> str:
+    """Name the ``obsm`` entry that holds soft cluster memberships."""
+    return f"{key}_membership"
+
+
+def facet(key: str, number: int) -> str:
+    """Name a facet's ``obs`` column; numbers start at 1."""
+    return f"{key}_{number}"

@@ -1,0 +1,1 @@
+"""scMCs: the fused co-embedding and its decoders."""

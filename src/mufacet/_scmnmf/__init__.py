@@ -1,0 +1,1 @@
+"""scMNMF: joint non-negative factors and clusters."""

@@ -1,0 +1,16 @@
+from ._cluster_stability import cluster_stability as cluster_stability
+from ._clusterings import clusterings as clusterings
+from ._enrichment import enrichment as enrichment
+from ._facets import facets as facets
+from ._factors import factors as factors
+from ._history import history as history
+from ._imputation import imputation as imputation
+from ._interaction_modules import interaction_modules as interaction_modules
+from ._loadings import loadings as loadings
+from ._markers import markers as markers
+from ._metrics import metrics as metrics
+from ._modality_weights import modality_weights as modality_weights
+from ._peak_links import peak_links as peak_links
+from ._rank_selection import rank_selection as rank_selection
+from ._sankey import sankey as sankey
+from ._survival import survival as survival

@@ -1,0 +1,1 @@
+from ._select_features import select_features as select_features

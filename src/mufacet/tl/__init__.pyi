@@ -1,0 +1,15 @@
+from ._alternative_clusterings import alternative_clusterings as alternative_clusterings
+from ._enrichment import enrichment as enrichment
+from ._evaluate import evaluate as evaluate
+from ._explain_facets import explain_facets as explain_facets
+from ._gene_activity import gene_activity as gene_activity
+from ._impute import impute as impute
+from ._informative_features import informative_features as informative_features
+from ._interaction_modules import interaction_modules as interaction_modules
+from ._link_peaks import link_peaks as link_peaks
+from ._markers import markers as markers
+from ._scmcs import scmcs as scmcs
+from ._scmnmf import scmnmf as scmnmf
+from ._select_rank import select_rank as select_rank
+from ._survival import survival as survival
+from ._transfer_labels import transfer_labels as transfer_labels
