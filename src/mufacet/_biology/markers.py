@@ -1,0 +1,129 @@
+"""Which features set each group of cells apart from the rest."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri, stdtr
+
+from .._core.cells import CellSource
+from .moments import CELLS, DETECTED, LEVEL, SQUARES, TOTAL, group_moments
+
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One group against the other cells, for each feature; ``score`` is a t statistic, 0 where there is no test."""
+
+    score: np.ndarray
+    degrees_of_freedom: np.ndarray
+    log2_fold_change: np.ndarray
+    fraction_in: np.ndarray
+    fraction_out: np.ndarray
+
+
+def contrast(inside: np.ndarray, outside: np.ndarray) -> Contrast:
+    """Compare two sets of cells from their sums (moments by strata by features).
+
+    Differences are taken within each stratum and averaged with Mantel-Haenszel weights. The standard error is the
+    larger of Welch's and Student's: on sparse counts each is far too small for one direction of change.
+    """
+    usable = (inside[CELLS] > 1) & (outside[CELLS] > 1)
+    n_in, n_out = np.where(usable, inside[CELLS], 2), np.where(usable, outside[CELLS], 2)
+    information = usable * n_in * n_out / (n_in + n_out)
+    total_information = np.maximum(information.sum(axis=0), _TINY)
+    weight = information / total_information
+    fraction_in, level_in, mean_in = (inside[[DETECTED, LEVEL, TOTAL]] * (weight / n_in)).sum(axis=1)
+    fraction_out, level_out, mean_out = (outside[[DETECTED, LEVEL, TOTAL]] * (weight / n_out)).sum(axis=1)
+
+    scatter_in = np.maximum(inside[SQUARES] - inside[TOTAL] ** 2 / n_in, 0)
+    scatter_out = np.maximum(outside[SQUARES] - outside[TOTAL] ** 2 / n_out, 0)
+    welch = (weight**2 * (scatter_in / (n_in * (n_in - 1)) + scatter_out / (n_out * (n_out - 1)))).sum(axis=0)
+    student = (weight * (scatter_in + scatter_out) / (n_in + n_out - 2)).sum(axis=0) / total_information
+    # The floor keeps rounding from passing for a difference in a constant feature.
+    error = np.maximum(np.sqrt(np.maximum(welch, student)), 1e-6 * (mean_in + mean_out) + _TINY)
+
+    # One count in the smaller set, added to both, keeps the fold change finite without reversing it.
+    pseudocount = 1 / np.maximum(total_information, 1)
+    return Contrast(
+        score=(mean_in - mean_out) / error,
+        degrees_of_freedom=(usable * (np.minimum(n_in, n_out) - 1)).sum(axis=0),
+        log2_fold_change=np.log2((level_in + pseudocount) / (level_out + pseudocount)),
+        fraction_in=fraction_in,
+        fraction_out=fraction_out,
+    )
+
+
+def contrasts(
+    source: CellSource, groups: np.ndarray, strata: np.ndarray | None = None
+) -> Iterator[tuple[str, int, Contrast]]:
+    """Yield each modality's name, each group's code and its contrast with the other cells of the same strata.
+
+    ``groups`` and ``strata`` hold codes in the source's order; a cell with -1 in either is left out.
+    """
+    strata = np.zeros(len(groups), dtype=np.int64) if strata is None else strata
+    known = (groups >= 0) & (strata >= 0)
+    n_groups = int(groups.max()) + 1
+    blocks = np.full(len(groups), -1)
+    pairs, blocks[known] = np.unique(strata[known].astype(np.int64) * n_groups + groups[known], return_inverse=True)
+    stratum_of, group_of = np.divmod(pairs, n_groups)
+    _, starts, stratum_of = np.unique(stratum_of, return_index=True, return_inverse=True)
+    for name, moments in group_moments(source, blocks, len(pairs)).items():
+        everyone = np.add.reduceat(moments, starts, axis=1)
+        for group in np.unique(group_of):
+            own = group_of == group
+            inside = moments[:, own]
+            yield name, int(group), contrast(inside, everyone[:, stratum_of[own]] - inside)
+
+
+def significant(result: Contrast, max_pvalue_adj: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the features that pass, with their two-sided and Benjamini-Hochberg p-values.
+
+    Larger p-values cannot change which features pass, so they are counted but never computed.
+    """
+    tested = (result.degrees_of_freedom > 0) & (result.fraction_in + result.fraction_out > 0)
+    candidates = np.flatnonzero(tested & (np.abs(result.score) >= -ndtri(max_pvalue_adj / 2)))
+    pvalues = 2 * stdtr(result.degrees_of_freedom[candidates], -np.abs(result.score[candidates]))
+    order = np.argsort(pvalues, kind="stable")
+    candidates, pvalues = candidates[order], pvalues[order]
+    adjusted = np.minimum.accumulate((pvalues * tested.sum() / np.arange(1, len(order) + 1))[::-1])[::-1].clip(max=1)
+    passed = adjusted <= max_pvalue_adj
+    return candidates[passed], pvalues[passed], adjusted[passed]
+
+
+def marker_table(
+    source: CellSource,
+    groups: np.ndarray,
+    strata: np.ndarray | None = None,
+    *,
+    n_top: int | None = None,
+    max_pvalue_adj: float = 0.05,
+    min_log2_fold_change: float | None = 0.25,
+) -> pd.DataFrame:
+    """List each group's markers in each modality, best first; ``group`` and ``feature`` hold positions."""
+    parts = []
+    for name, group, result in contrasts(source, groups, strata):
+        features, pvalues, adjusted = significant(result, max_pvalue_adj)
+        score, change = result.score[features], result.log2_fold_change[features]
+        best = np.lexsort((features, -score))
+        if min_log2_fold_change is not None:
+            best = best[(score[best] > 0) & (change[best] >= min_log2_fold_change)]
+        best = best[:n_top]
+        parts.append(
+            {
+                "group": np.full(len(best), group),
+                "modality": np.full(len(best), name, dtype=object),
+                "feature": features[best],
+                "rank": np.arange(1, len(best) + 1),
+                "score": score[best],
+                "log2_fold_change": change[best],
+                "pvalue": pvalues[best],
+                "pvalue_adj": adjusted[best],
+                "fraction_in": result.fraction_in[features[best]],
+                "fraction_out": result.fraction_out[features[best]],
+            }
+        )
+    table = pd.DataFrame({column: np.concatenate([part[column] for part in parts]) for column in parts[0]})
+    return table.sort_values("group", kind="stable", ignore_index=True)

@@ -1,0 +1,90 @@
+"""Sums over groups of cells, gathered in one pass over sparse counts."""
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from .._core.cells import CellSource, Counts
+
+# The moments: cells measured, cells with a count, and the sums of normalised counts, tested values and their squares.
+CELLS, DETECTED, LEVEL, TOTAL, SQUARES = range(5)
+CHUNK_CELLS = 8192
+_DEPTH_SAMPLE = 1000
+_MAX_SUMS = 50_000_000
+
+
+def cell_sizes(counts: Counts) -> np.ndarray:
+    """Return what each cell's counts are divided by: their total, or for proteins their geometric mean.
+
+    Only features that every cell was measured on count, if there are any, so that panels stay comparable.
+    """
+    shared = counts.panels.all(axis=0)
+    weights = (shared if shared.any() else ~shared).astype(np.float32)
+    if counts.kind == "adt":
+        # One abundant antibody would dominate a total.
+        return np.exp(counts.matrix.log1p() @ weights / weights.sum())
+    if counts.kind == "other":
+        return np.ones(counts.matrix.shape[0], dtype=np.float32)
+    totals = counts.matrix @ weights
+    return np.where(totals > 0, totals, 1)
+
+
+def typical_sizes(source: CellSource) -> dict[str, float]:
+    """Return the size to which each modality's cells are scaled: the median, or 1 for proteins (a log-ratio)."""
+    return {
+        name: float(np.median(cell_sizes(counts)[counts.measured]))
+        if counts.kind != "adt" and counts.measured.any()
+        else 1.0
+        for name, counts in source.sample(_DEPTH_SAMPLE, 0).counts.items()
+    }
+
+
+def normalized(counts: Counts, size: float) -> csr_matrix:
+    """Scale every cell's counts to the same size."""
+    matrix = counts.matrix
+    scale = np.repeat((size / cell_sizes(counts)).astype(np.float32), np.diff(matrix.indptr))
+    return csr_matrix((matrix.data * scale, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def tested_values(values: np.ndarray, kind: str) -> np.ndarray:
+    """Put normalised counts on the scale on which groups are compared.
+
+    Peaks stay linear: they have no long tail to tame, and a logarithm would favour deeply sequenced groups.
+    """
+    return values if kind == "atac" else np.log1p(values)
+
+
+def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float) -> None:
+    groups = np.where(counts.measured, groups, -1)
+    n_features = counts.matrix.shape[1]
+    matrix = normalized(counts, size)
+    for group in np.unique(groups[groups >= 0]):
+        rows = np.flatnonzero(groups == group)
+        block = matrix[rows]
+        columns = block.indices.astype(np.intp)
+        values = tested_values(block.data, counts.kind).astype(np.float64)
+        sums[CELLS, group] += np.bincount(counts.panel[rows], minlength=len(counts.panels)) @ counts.panels
+        sums[DETECTED, group] += np.bincount(columns, minlength=n_features)
+        sums[LEVEL, group] += np.bincount(columns, block.data, n_features)
+        sums[TOTAL, group] += np.bincount(columns, values, n_features)
+        sums[SQUARES, group] += np.bincount(columns, values * values, n_features)
+
+
+def group_moments(source: CellSource, groups: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
+    """Return each modality's moments by groups by features; groups are coded in the source's order, -1 for none."""
+    sizes = typical_sizes(source)
+    moments: dict[str, np.ndarray] = {}
+    for cells in source.chunks(CHUNK_CELLS):
+        for name, counts in cells.counts.items():
+            if name not in moments:
+                moments[name] = _empty_moments(n_groups, counts.matrix.shape[1], name)
+            _add_cells(moments[name], counts, groups[cells.index], sizes[name])
+    return moments
+
+
+def _empty_moments(n_groups: int, n_features: int, name: str) -> np.ndarray:
+    if n_groups * n_features > _MAX_SUMS:
+        raise ValueError(
+            f"{n_groups:,} groups by the {n_features:,} features of {name!r} exceed the limit of {_MAX_SUMS:,} sums "
+            f"(they would need {n_groups * n_features * 40 / 1e9:.1f} GB). Use fewer groups, strata or features."
+        )
+    return np.zeros((5, n_groups, n_features))

@@ -1,0 +1,43 @@
+"""Where a plot is drawn, and what becomes of it."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import matplotlib.pyplot as plt
+import numpy as np
+import scanpy as sc
+from matplotlib.axes import Axes
+
+Drawn = TypeVar("Drawn", Axes, list[Axes])
+
+
+def panels(
+    ax: Axes | Sequence[Axes] | np.ndarray | None, n_panels: int, size: tuple[float, float], n_columns: int = 3
+) -> list[Axes]:
+    """Return the user's axes, or those of a new figure whose panels each measure ``size`` inches."""
+    if ax is not None:
+        given = list(np.ravel(np.asarray(ax, dtype=object)))
+        if len(given) != n_panels:
+            raise ValueError(f"This plot has {n_panels} panel(s) but `ax` holds {len(given)}. Pass one axes a panel.")
+        return given
+    n_columns = min(n_columns, n_panels)
+    n_rows = -(-n_panels // n_columns)
+    figure = plt.figure(figsize=(size[0] * n_columns, size[1] * n_rows), layout="constrained")
+    axes = [figure.add_subplot(n_rows, n_columns, i + 1) for i in range(n_panels)]
+    for new in axes:
+        new.grid(False)
+        new.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def panel(ax: Axes | None, size: tuple[float, float]) -> Axes:
+    """Return the user's axes, or that of a new figure of ``size`` inches."""
+    return panels(ax, 1, size)[0]
+
+
+def finish(drawn: Drawn, show: bool | None) -> Drawn | None:
+    """Show the figure or return its axes, as scanpy does; ``None`` follows ``scanpy.settings.autoshow``."""
+    if sc.settings.autoshow if show is None else show:
+        plt.show()
+        return None
+    return drawn

@@ -1,0 +1,31 @@
+"""Colours of categories, shared with scanpy through ``uns``."""
+
+import numpy as np
+from anndata import AnnData
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from mudata import MuData
+from scanpy.plotting import palettes
+
+MISSING = "#d3d3d3"
+
+
+def palette(n_colors: int) -> list[str]:
+    """Return distinct colours: scanpy's, as far as they go."""
+    for colors in (palettes.default_20, palettes.default_28, palettes.default_102):
+        if n_colors <= len(colors):
+            return [to_hex(color) for color in colors[:n_colors]]
+    return [to_hex(color) for color in colormaps["turbo"](np.linspace(0, 1, n_colors))]
+
+
+def category_colors(data: MuData | AnnData, key: str, n_categories: int) -> list[str]:
+    """Return the colours of an ``obs`` column's categories from ``uns``, storing new ones if there are too few."""
+    entry = f"{key}_colors"
+    stored = data.uns.get(entry, ())
+    if len(stored) >= n_categories:
+        return [to_hex(color) for color in stored[:n_categories]]
+    colors = palette(n_categories)
+    # Writing would turn a view into a copy, and a slash in a key of uns makes saving fail.
+    if not data.is_view and "/" not in entry:
+        data.uns[entry] = colors
+    return colors
