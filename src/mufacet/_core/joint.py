@@ -1,0 +1,137 @@
+"""All modalities' components side by side: weighted by their signal, complete, and free of batch effects."""
+
+from copy import deepcopy
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .batch_correction import BatchCorrection
+from .cells import Cells, Kind
+from .fitted import Fitted
+from .neighbors import nearest_neighbors
+from .reduction import Reduction
+
+N_DONORS = 4_096
+N_NEIGHBOURS = 10
+RELIABILITY_FLOOR = 0.02
+
+
+def component_weights(reduction: Reduction) -> Tensor:
+    """Give the variance that each of a modality's components gets in the joint space, up to a common factor."""
+    reliability = reduction.reliability.clamp_min(RELIABILITY_FLOOR)
+    within = (reduction.variances / reduction.noise).sqrt() * reliability
+    return within / within.sum() * reliability.pow(4).sum()
+
+
+class JointReduction(Fitted):
+    """The linear joint embedding that both models start from."""
+
+    weights: Tensor
+    donors: Tensor
+    donor_measured: Tensor
+
+    def __init__(self, kinds: dict[str, Kind]) -> None:
+        super().__init__("weights", "donors", "donor_measured")
+        self.names = list(kinds)
+        # A list, because torch restricts the names in a ModuleDict and users' names are free text.
+        self.parts = nn.ModuleList(Reduction() for _ in kinds)
+        self.correction = BatchCorrection()
+
+    @property
+    def reductions(self) -> dict[str, Reduction]:
+        """Each modality's reduction."""
+        return {name: part for name, part in zip(self.names, self.parts, strict=True) if isinstance(part, Reduction)}
+
+    @property
+    def widths(self) -> list[int]:
+        """The number of columns that each modality has in the joint space."""
+        return [len(reduction.variances) for reduction in self.reductions.values()]
+
+    def modality_weights(self) -> dict[str, float]:
+        """Give each modality's share of the joint space's variance."""
+        shares = (float(part.square().sum()) for part in self.weights.split(self.widths))
+        return dict(zip(self.names, shares, strict=True))
+
+    def fit_transform(self, cells: Cells, seed: int) -> Tensor:
+        """Learn the components, weights and batch effects, and give the cells' positions."""
+        points = self.fit_uncorrected(cells, seed)
+        return points - self.offsets(points, cells)
+
+    def fit_uncorrected(self, cells: Cells, seed: int) -> Tensor:
+        """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them."""
+        scores = [reduction.fit_transform(cells.counts[name], seed) for name, reduction in self.reductions.items()]
+        variances = torch.cat([component_weights(reduction) for reduction in self.reductions.values()])
+        self.weights = (variances / variances.sum()).sqrt()
+        points, measured = torch.cat(scores, dim=1) * self.weights, self._measured(cells)
+        if len(self.names) > 1:
+            order = np.random.default_rng(seed).permutation(len(cells))
+            patterns = measured[order] @ 2.0 ** np.arange(len(self.names))
+            rows = np.concatenate([order[patterns == pattern][:N_DONORS] for pattern in np.unique(patterns)])
+            self.donors, self.donor_measured = points[rows], torch.as_tensor(measured[rows], device=points.device)
+        points = self._filled(points, measured)
+        groups, covariates = self._design(cells)
+        self.correction.fit(points, groups, cells.n_levels, covariates, seed)
+        return points
+
+    def transform(self, cells: Cells) -> Tensor:
+        """Give the cells' positions; each depends on that cell alone."""
+        points = self.uncorrected(cells)
+        return points - self.offsets(points, cells)
+
+    def offsets(self, points: Tensor, cells: Cells) -> Tensor:
+        """Give the part of the uncorrected positions that is due to batches and covariates."""
+        return self.correction.offsets(points, *self._design(cells))
+
+    def adapted(self, cells: Cells) -> Self:
+        """Give a copy that has also learned the effects of these cells' unseen batches."""
+        if not cells.n_levels:
+            return self
+        groups, covariates = self._design(cells)
+        copy = deepcopy(self)
+        copy.correction = self.correction.adapted(self.uncorrected(cells), groups, cells.n_levels, covariates)
+        return copy
+
+    def _design(self, cells: Cells) -> tuple[Tensor, Tensor]:
+        device = self.weights.device
+        return torch.as_tensor(cells.groups, device=device), torch.as_tensor(cells.covariates, device=device)
+
+    def _measured(self, cells: Cells) -> np.ndarray:
+        absent = np.zeros(len(cells), dtype=bool)
+        return np.column_stack([cells.counts[name].measured if name in cells.counts else absent for name in self.names])
+
+    def uncorrected(self, cells: Cells) -> Tensor:
+        """Give the cells' positions with the batch effects still in them."""
+        scores = [
+            reduction.transform(cells.counts[name]) if name in cells.counts else self.weights.new_zeros(len(cells), width)
+            for (name, reduction), width in zip(self.reductions.items(), self.widths, strict=True)
+        ]
+        return self._filled(torch.cat(scores, dim=1) * self.weights, self._measured(cells))
+
+    def _filled(self, points: Tensor, measured: np.ndarray) -> Tensor:
+        """Give a cell that lacks a modality the mean of its nearest donors, found in the modalities that they share."""
+        incomplete = measured.any(1) & ~measured.all(1)
+        owner = np.repeat(np.arange(len(self.names)), self.widths)
+        donor_measured = self.donor_measured.numpy(force=True)
+        for pattern in np.unique(measured[incomplete], axis=0):
+            rows = np.flatnonzero((measured == pattern).all(1))
+            own, known = points[rows], pattern.copy()
+            # A modality filled in one round can bridge to another in the next.
+            for target in np.tile(np.flatnonzero(~pattern), len(pattern) - 1):
+                if known[target]:
+                    continue
+                shared = _best_bridge(donor_measured, target, known)
+                if shared.any():
+                    donors = self.donors[donor_measured[:, target] & donor_measured[:, shared].all(1)]
+                    nearest, _ = nearest_neighbors(own[:, shared[owner]], donors[:, shared[owner]], N_NEIGHBOURS)
+                    own[:, owner == target] = donors[:, owner == target][nearest].mean(1)
+                    known[target] = True
+            points[rows] = own
+        return points
+
+
+def _best_bridge(donor_measured: np.ndarray, target: int, known: np.ndarray) -> np.ndarray:
+    """Choose among the known modalities those that donors of ``target`` have too: many of them, in many donors."""
+    overlaps, sizes = np.unique(donor_measured[donor_measured[:, target]] & known, axis=0, return_counts=True)
+    return overlaps[np.argmax(overlaps.sum(1) * np.log1p(sizes))]

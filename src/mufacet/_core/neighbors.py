@@ -1,0 +1,70 @@
+"""Nearest neighbours in bounded memory."""
+
+import torch
+from torch import Tensor
+
+from .devices import row_blocks
+from .kmeans import kmeans, nearest_centre
+
+EXACT_UP_TO = {"cpu": 3_000}
+EXACT_UP_TO_ON_ACCELERATOR = 100_000
+REGION_SIZE = 128
+CANDIDATES = 2_000
+
+
+def nearest_neighbors(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Find each query's ``k`` nearest reference points exactly: indices and squared distances, nearest first."""
+    k = min(k, len(reference))
+    centre = reference.mean(0)  # Far from the origin, float32 would lose the distances.
+    query, reference = query - centre, reference - centre
+    norms = reference.square().sum(1)
+    indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
+    distances = query.new_empty((len(query), k))
+    for rows in row_blocks(len(query), len(reference)):
+        distances[rows], indices[rows] = torch.addmm(norms, query[rows], reference.T, alpha=-2).topk(k, largest=False)
+    return indices, (distances + query.square().sum(1, keepdim=True)).clamp_min(0)
+
+
+def approximate_neighbors(query: Tensor, reference: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """Search only the regions of the reference round each query, so that time grows linearly with the queries."""
+    n_regions = min(max(1, len(reference) // REGION_SIZE), 2_048)
+    order = torch.randperm(len(reference), generator=torch.Generator().manual_seed(seed)).to(reference.device)
+    centres, _ = kmeans(reference[order[: 32 * n_regions]], n_regions, seed=seed, n_iter=4)
+    region = nearest_centre(reference, centres)
+    sizes = torch.bincount(region, minlength=n_regions)
+    members = region.argsort(stable=True).split(sizes.tolist())
+    query_region = region if query is reference else nearest_centre(query, centres)
+    askers = query_region.argsort(stable=True).split(torch.bincount(query_region, minlength=n_regions).tolist())
+    nearby = torch.cdist(centres, centres).argsort(dim=1, stable=True)
+    wanted = max(CANDIDATES, 4 * k, 4 * len(reference) // n_regions)
+    n_probes = ((sizes[nearby].cumsum(1) < wanted).sum(1) + 1).tolist()
+    indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
+    distances = query.new_empty((len(query), k))
+    for rows, regions, probes in zip(askers, nearby.cpu(), n_probes, strict=True):
+        if len(rows):
+            candidates = torch.cat([members[r] for r in regions[:probes].tolist()])
+            found, distances[rows] = nearest_neighbors(query[rows], reference[candidates], k)
+            indices[rows] = candidates[found]
+    return indices, distances
+
+
+def _search(query: Tensor, reference: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    if len(reference) <= EXACT_UP_TO.get(reference.device.type, EXACT_UP_TO_ON_ACCELERATOR):
+        return nearest_neighbors(query, reference, k)
+    return approximate_neighbors(query, reference, min(k, len(reference)), seed)
+
+
+def neighbor_graph(points: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """Find each point's ``k`` nearest others: indices and squared distances, approximate when there are many."""
+    indices, distances = _search(points, points, k + 1, seed)
+    is_self = indices == torch.arange(len(points), device=points.device)[:, None]
+    # Among duplicates a point need not come first, or at all.
+    keep = is_self.int().argsort(dim=1, stable=True)[:, :-1]
+    return indices.gather(1, keep), distances.gather(1, keep)
+
+
+def neighbor_vote(query: Tensor, reference: Tensor, codes: Tensor, k: int = 15) -> Tensor:
+    """Give each query's share of each code among its nearest reference points, the nearer counting for more."""
+    indices, distances = _search(query, reference, k)
+    weights = torch.softmax(-2 * distances / distances[:, -1:].clamp_min(1e-12), dim=1)
+    return query.new_zeros((len(query), int(codes.max()) + 1)).scatter_add_(1, codes[indices], weights)

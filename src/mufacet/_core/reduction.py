@@ -1,0 +1,129 @@
+"""One modality's leading components, and how much of each is signal."""
+
+import numpy as np
+import torch
+from scipy.sparse import csr_matrix
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from .cells import Counts
+from .fitted import Fitted
+from .normalization import Normalizer, feature_moments
+from .sparse import SparseMatrix
+
+N_COMPONENTS = {"rna": 40, "atac": 24, "adt": 24, "other": 24}
+OVERSAMPLING = 8
+N_POWER_STEPS = 5
+
+
+def noise_variance(variances: Tensor, total: float, n_cells: int, n_features: int) -> float:
+    """Estimate the noise per feature from the variance outside the components that stand clear of it."""
+    edge = (1 + (n_features / n_cells) ** 0.5) ** 2
+    # With few features nearly all components would count as signal, and leave nothing to estimate from.
+    leading = variances[: min(n_cells, n_features) // 2]
+    noise = total / n_features
+    for _ in range(10):
+        signal = leading[leading > edge * noise]
+        noise = max((total - float(signal.sum())) / (n_features - len(signal)), 1e-6 * total / n_features, 1e-30)
+    return noise
+
+
+def spike_reliability(variances: Tensor, n_cells: int, n_features: int) -> Tensor:
+    """Give the squared correlation of each component's scores with the truth, by the spiked covariance model.
+
+    ``variances`` are in units of the noise. Below the Marchenko-Pastur edge a component is noise, and gets 0.
+    """
+    aspect = n_features / n_cells
+    excess = variances - 1 - aspect
+    spike = (excess + (excess**2 - 4 * aspect).clamp_min(0).sqrt()) / 2
+    return torch.where(spike > aspect**0.5, (1 - aspect / spike**2) / (1 + 1 / spike), 0)
+
+
+def orthonormal(columns: Tensor) -> Tensor:
+    """Give an orthonormal basis of the columns."""
+    # MPS has no QR.
+    return torch.linalg.qr(columns.cpu() if columns.is_mps else columns).Q.to(columns.device)
+
+
+class Reduction(Fitted):
+    """Principal components of a normalised modality, with scores of unit variance."""
+
+    mean: Tensor
+    loadings: Tensor
+    variances: Tensor
+    noise: Tensor
+    reliability: Tensor
+
+    def __init__(self) -> None:
+        super().__init__("mean", "loadings", "variances", "noise", "reliability")
+        self.normalizer = Normalizer()
+
+    def fit_transform(self, counts: Counts, seed: int) -> Tensor:
+        """Find the components by randomised subspace iteration, and give the scores."""
+        device = self.mean.device
+        values = self.normalizer.fit_transform(counts)
+        features = self.normalizer.features.numpy(force=True)
+        mean, _ = feature_moments(counts, values, features)
+        self.mean = torch.as_tensor(mean, dtype=torch.float32, device=device)
+        centred = _Centred(values, counts, features, self.mean)
+        n_cells, n_features = int(counts.measured.sum()), len(features)
+        # Depth moves a binary profile along the mean profile, so that direction is left out.
+        depth_axis = normalize(self.mean, dim=0)[:, None] * (counts.kind == "atac" and n_features > 2)
+
+        def feature_side(cell_side: Tensor) -> Tensor:
+            product = centred.transposed_times(cell_side)
+            return product - depth_axis @ (depth_axis.T @ product)
+
+        n_kept = max(1, min(N_COMPONENTS[counts.kind], n_features, n_cells - 1))
+        width = min(n_kept + OVERSAMPLING, n_features, n_cells)
+        basis = torch.randn(values.shape[0], width, generator=torch.Generator().manual_seed(seed)).to(device)
+        for _ in range(N_POWER_STEPS):
+            basis = orthonormal(centred.times(feature_side(basis)))
+        span = feature_side(basis)
+        squares, rotation = torch.linalg.eigh((span.T @ span).cpu().double())
+        n_kept = min(n_kept, max(1, int((squares > 1e-6 * squares[-1]).sum())))
+        loadings = normalize(span @ rotation.flip(1)[:, :n_kept].float().to(device), dim=0)
+        self.loadings = loadings * loadings.gather(0, loadings.abs().argmax(0, keepdim=True)).sign()
+
+        scores = centred.times(self.loadings)
+        self.variances = (scores.square().sum(0) / n_cells).clamp_min(1e-12)
+        total = (centred.sum_of_squares() - float(centred.times(depth_axis).square().sum())) / n_cells
+        self.noise = self.mean.new_tensor(noise_variance(self.variances, total, n_cells, n_features))
+        self.reliability = spike_reliability(self.variances / self.noise, n_cells, n_features)
+        return self._completed(scores, counts, centred.panels)
+
+    def transform(self, counts: Counts) -> Tensor:
+        """Give the scores, which are zero for cells that lack the modality."""
+        features = self.normalizer.features.numpy(force=True)
+        centred = _Centred(self.normalizer.transform(counts), counts, features, self.mean)
+        return self._completed(centred.times(self.loadings), counts, centred.panels)
+
+    def _completed(self, scores: Tensor, counts: Counts, panels: Tensor) -> Tensor:
+        """Add what the features outside a cell's panel are expected to contribute, as in probabilistic PCA."""
+        identity = torch.eye(scores.shape[1], device=scores.device)
+        noise_share = (self.noise / self.variances).clamp(1e-3, 1)
+        for code in np.flatnonzero(~panels.all(1).numpy(force=True)):
+            seen = self.loadings[panels[code]]
+            gram = seen.T @ seen
+            rows = torch.as_tensor(counts.panel == code, device=scores.device)
+            scores[rows] = torch.linalg.solve(gram + (identity - gram) * noise_share, scores[rows].T).T
+        return scores / self.variances.sqrt()
+
+
+class _Centred:
+    """A sparse matrix less the feature means, with zeros where nothing was measured; never made dense."""
+
+    def __init__(self, values: csr_matrix, counts: Counts, features: np.ndarray, mean: Tensor) -> None:
+        self.matrix = SparseMatrix(values, mean.device)
+        self.panels = torch.as_tensor(counts.panels[:, features], device=mean.device)
+        self.means = self.panels * mean
+        self.members = torch.as_tensor(counts.panel[:, None] == np.arange(len(self.panels))).to(mean)
+
+    def times(self, dense: Tensor) -> Tensor:
+        return self.matrix @ dense - self.members @ (self.means @ dense)
+
+    def transposed_times(self, dense: Tensor) -> Tensor:
+        return self.matrix.T @ dense - self.means.T @ (self.members.T @ dense)
+
+    def sum_of_squares(self) -> float:
+        return max(float(self.matrix.values.square().sum() - self.members.sum(0) @ self.means.square().sum(1)), 0)
