@@ -154,10 +154,9 @@ def simulate(
     for label, codes in labels.items():
         prefix = label.removeprefix("cell_").split("_")[0]
         obs[label] = pd.Categorical.from_codes(codes, [f"{prefix}_{i}" for i in range(n_levels[label])])
-    with md.set_options(pull_on_update=False):
-        mdata = md.MuData(modalities)
-        mdata.obs = obs
-        return mdata if path is None else _write_backed(mdata, chunks, path)
+    mdata = md.MuData(modalities)
+    mdata.obs = obs
+    return mdata if path is None else _write_backed(mdata, chunks, path)
 
 
 def _state_carriers(
