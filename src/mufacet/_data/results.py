@@ -93,12 +93,12 @@ def storable(value: Any) -> Any:
     return str(value)
 
 
-def drop_result(data: Data, key: str) -> None:
+def drop_result(data: Data, key: str, *, keep_facets: bool = False) -> None:
     """Remove a clustering and all that is stored under its key, with the facets found in its embedding."""
     make_actual(data)
-    for facets in facet_keys(data, _keys.embedding(key)):
+    for facets in [] if keep_facets else facet_keys(data, _keys.embedding(key)):
         drop_facets(data, facets)
-    _drop_clustering(data, key)
+    drop_clustering(data, key)
     data.uns.pop(key, None)
     for adata in modalities_of(data).values() or [data]:
         if key in adata.varm:
@@ -109,11 +109,13 @@ def drop_facets(data: Data, key: str) -> None:
     """Remove the facets ``key_1``, ``key_2``, ... with their subspaces, confidences, colours and ``uns[key]``."""
     make_actual(data)
     for column in facet_columns(data, key):
-        _drop_clustering(data, column)
+        drop_clustering(data, column)
     data.uns.pop(key, None)
 
 
-def _drop_clustering(data: Data, key: str) -> None:
+def drop_clustering(data: Data, key: str) -> None:
+    """Remove one ``obs`` column with its confidence, colours, embedding and memberships."""
+    make_actual(data)
     _drop_columns(data, key, _keys.confidence(key))
     data.uns.pop(f"{key}_colors", None)
     for name in (_keys.embedding(key), _keys.membership(key)):

@@ -1,0 +1,316 @@
+"""What SCMCS and SCMNMF share: their data, mapping new cells, saving and loading."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from mufacet import _keys
+from mufacet._core.devices import resolve_device
+from mufacet._data.counts import Layer
+from mufacet._data.log import listing
+from mufacet._data.lookup import Data, as_list, find_obs_column
+from mufacet._data.persistence import load_model, save_model
+from mufacet._data.reading import read_query, read_study
+from mufacet._data.reference import N_NEIGHBORS, Reference
+from mufacet._data.results import as_clustering
+from mufacet._data.saving import ModelFolder
+from mufacet._data.schema import Schema
+from mufacet._data.scvi_base import ManagerlessModel, registry_of
+from mufacet._data.setups import claim_setup, remember_setup
+from mufacet._data.sources import Modalities
+from mufacet._data.study import Study
+
+
+class MultiomeModel(ManagerlessModel):
+    """A scvi-tools model whose learned state is ``module``, which ``_module_cls(**module.config)`` rebuilds."""
+
+    _module_cls: ClassVar[Any]
+    _require_counts: ClassVar[bool] = True
+    # Saved as JSON and restored by ``load``, which does not call ``__init__``.
+    _saved_attributes: ClassVar[tuple[str, ...]] = ("init_params_", "history_", "key_")
+
+    def __init__(self, mdata: Data) -> None:
+        arguments, study = claim_setup(type(self).__name__, mdata)
+        study = study or read_study(mdata, **arguments, require_counts=self._require_counts)
+        self._initialize(study.schema, arguments, study.n_cells)
+        self._adata = mdata
+        self._study = self._training_study = study
+
+    def _initialize(self, schema: Schema, setup_args: dict[str, Any], n_cells: int) -> None:
+        super().__init__(registry=registry_of(type(self).__name__, setup_args, schema, n_cells))
+        self.schema = schema
+        self.module = None
+        self.init_params_: dict[str, Any] = {}
+        # The key of this model's results, by which the facets of its embedding are known.
+        self.key_ = type(self).__name__.lower()
+        self._study: Study | None = None
+        self._training_study: Study | None = None
+        self._saved_fingerprint = ""
+        self._saved_reference = Reference()
+
+    @classmethod
+    def setup_mudata(
+        cls,
+        mdata: Data,
+        *,
+        modalities: Modalities = None,
+        layer: Layer = None,
+        batch_key: str | None = None,
+        categorical_covariate_keys: Sequence[str] | None = None,
+        continuous_covariate_keys: Sequence[str] | None = None,
+    ) -> None:
+        """Check a MuData or AnnData and take a copy of its counts for a model. Nothing is written to it.
+
+        Parameters
+        ----------
+        mdata
+            Raw counts. Cells are paired by barcode, and may lack a modality.
+        modalities
+            The names to use, or a mapping from name to ``"rna"``, ``"atac"`` or ``"adt"``. By default, all
+            whose kind is evident.
+        layer
+            Where the counts are: a layer, ``"X"`` or ``"raw"``, or a mapping from modality to one of those.
+            By default they are looked for.
+        batch_key
+            A column of the top-level ``obs`` or a modality's, whose effect is removed.
+        categorical_covariate_keys, continuous_covariate_keys
+            Further columns whose effects are removed.
+        """
+        arguments: dict[str, Any] = {
+            "modalities": dict(modalities) if isinstance(modalities, Mapping) else _optional_list(modalities),
+            "layer": dict(layer) if isinstance(layer, Mapping) else layer,
+            "batch_key": batch_key,
+            "categorical_covariate_keys": _optional_list(categorical_covariate_keys),
+            "continuous_covariate_keys": _optional_list(continuous_covariate_keys),
+        }
+        study = read_study(mdata, **arguments, require_counts=cls._require_counts)
+        remember_setup(cls.__name__, mdata, arguments, study)
+
+    @classmethod
+    def setup_anndata(cls, adata: Data, **kwargs: Any) -> None:
+        """Do the same as :meth:`setup_mudata`."""
+        cls.setup_mudata(adata, **kwargs)
+
+    @property
+    def adata(self) -> Data | None:
+        """The object that methods use when they are given none: the training data, or what was given to ``load``."""
+        return self._adata
+
+    @adata.setter
+    def adata(self, data: Data) -> None:
+        fingerprint, study = self._fingerprint(), read_query(data, self.schema)
+        self._adata, self._study, self._saved_fingerprint = data, study, fingerprint
+        self._training_study = study if study.fingerprint == fingerprint else None
+
+    @property
+    def study(self) -> Study:
+        """The checked and aligned counts of :attr:`adata`."""
+        if self._study is None:
+            raise ValueError("This model was loaded without data. Pass the cells as `mdata`, here or to `load`.")
+        return self._study
+
+    def get_latent_representation(
+        self,
+        mdata: Data | None = None,
+        *,
+        modalities: Modalities = None,
+        layer: Layer = None,
+        batch_key: str | None = None,
+    ) -> np.ndarray:
+        """Embed the model's own cells or new ones.
+
+        Parameters
+        ----------
+        mdata
+            New cells, which may have features in another order or missing, unseen batches, or fewer modalities.
+        modalities, layer, batch_key
+            Which modalities of ``mdata`` to use, and where its counts and batches are, if that is not evident.
+
+        Returns
+        -------
+        A float32 array with a row for each of ``mdata.obs_names``.
+        """
+        self._require_trained()
+        study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        return study.to_user_order(self._embed(study))
+
+    def predict(
+        self,
+        mdata: Data | None = None,
+        *,
+        labels: str | Sequence[str] | None = None,
+        n_neighbors: int = N_NEIGHBORS,
+        modalities: Modalities = None,
+        layer: Layer = None,
+        batch_key: str | None = None,
+    ) -> pd.DataFrame:
+        """Give cells the clusters, facets and annotations of the training data.
+
+        Parameters
+        ----------
+        mdata
+            New cells, as for :meth:`get_latent_representation`.
+        labels
+            Annotations to transfer: columns of the training data's ``obs``, or those given to :meth:`save`.
+            By default, all that were saved.
+        n_neighbors
+            The number of reference cells that vote on a facet or annotation.
+        modalities, layer, batch_key
+            Which modalities of ``mdata`` to use, and where its counts and batches are, if that is not evident.
+
+        Returns
+        -------
+        A table indexed by ``mdata.obs_names``. It has a categorical column for the clusters (``"scmcs"`` or
+        ``"scmnmf"``), each facet and each annotation, and after each a ``"<column>_confidence"`` from 0 to 1.
+        """
+        self._require_trained()
+        check_n_neighbors(n_neighbors)
+        reference = self._reference(labels)
+        study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        embedding = self._embed(study)
+        codes, confidence = self._assign(study, embedding)
+        table = {
+            self.key_: as_clustering(study.to_user_order(codes), getattr(self, "n_clusters", None)),
+            _keys.confidence(self.key_): study.to_user_order(confidence).astype(np.float32),
+        }
+        for column in reference.voters:
+            table[column], table[_keys.confidence(column)] = reference.transfer(column, study, embedding, n_neighbors)
+        return pd.DataFrame(table, index=study.user_names)
+
+    def save(
+        self,
+        dir_path: str | os.PathLike[str],
+        prefix: str | None = None,
+        overwrite: bool = False,
+        save_anndata: bool = False,
+        *,
+        labels: str | Sequence[str] | None = None,
+    ) -> None:
+        """Save the model as JSON and safetensors. If saving fails, a model that was there before is unharmed.
+
+        Parameters
+        ----------
+        dir_path
+            The folder, which is made if need be. Other files in it are left alone.
+        prefix
+            The start of the file names, so that models can share a folder.
+        overwrite
+            Whether to replace a model that is there.
+        save_anndata
+            Whether to save the data too.
+        labels
+            Columns of the training data's ``obs`` that the loaded model can transfer without that data.
+            Facets are always kept; other columns may be confidential, and are kept only when named.
+        """
+        self._require_trained()
+        folder = ModelFolder(dir_path, prefix)
+        folder.check_free(overwrite=overwrite)
+        if save_anndata and self.adata is None:
+            raise ValueError("save_anndata=True, but this model was loaded without data.")
+        save_model(self, self._reference(labels), folder, self.adata if save_anndata else None)
+
+    @classmethod
+    def load(
+        cls,
+        dir_path: str | os.PathLike[str],
+        adata: Data | None = None,
+        accelerator: str = "auto",
+        *,
+        mdata: Data | None = None,
+        prefix: str | None = None,
+    ) -> Self:
+        """Load a saved model. No code in the files is run.
+
+        Parameters
+        ----------
+        dir_path
+            The folder given to :meth:`save`.
+        adata, mdata
+            Two names for the object that methods use when they are given none: the training data or a query.
+        accelerator
+            ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
+        prefix
+            The prefix given to :meth:`save`.
+        """
+        if adata is not None and mdata is not None:
+            raise TypeError("`adata` and `mdata` are two names for one argument. Pass one.")
+        device = resolve_device(accelerator)
+        model = load_model(cls, ModelFolder(dir_path, prefix), mdata if adata is None else adata)
+        model.to_device(device)
+        return model
+
+    @abstractmethod
+    def _embed(self, study: Study) -> np.ndarray:
+        """Give the float32 embedding of a study's cells, in its order."""
+
+    @abstractmethod
+    def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give the cluster code of each of a study's cells, and the confidence in it."""
+
+    @classmethod
+    def _check_model(cls, model: object) -> None:
+        """Refuse a ``model=`` argument that cannot map cells."""
+        if not isinstance(model, cls):
+            expected = "SCMCS or SCMNMF" if cls is MultiomeModel else cls.__name__
+            raise TypeError(
+                f"`model` must be a trained {expected}, not a {type(model).__name__}. Open a saved one with `load`."
+            )
+        model._require_trained()
+
+    def _begin_training(self) -> Study:
+        """Give the training data, and forget the voters that were embedded by earlier weights."""
+        if self._training_study is None:
+            raise ValueError(
+                "This model was loaded without its training data, so it can map cells but not train. "
+                f"To train on other data, call {type(self).__name__}.setup_mudata and build a new model."
+            )
+        self._saved_reference = Reference()
+        return self._training_study
+
+    def _study_of(
+        self, mdata: Data | None, *, modalities: Modalities = None, layer: Layer = None, batch_key: str | None = None
+    ) -> Study:
+        """Align data to the model. Its own object is not read again, as it may since have been normalised in place."""
+        if mdata is None:
+            mdata = self._adata
+        given = {"modalities": modalities, "layer": layer, "batch_key": batch_key}
+        as_set_up = all(value is None or _same(value, self.get_setup_arg(name)) for name, value in given.items())
+        if mdata is self._adata and self.study.describes(mdata) and as_set_up:
+            return self.study
+        return read_query(mdata, self.schema, modalities=modalities, layer=layer, batch_key=batch_key)
+
+    def _fingerprint(self) -> str:
+        return self._saved_fingerprint or self.study.fingerprint
+
+    def _reference(self, labels: str | Sequence[str] | None) -> Reference:
+        """Give voters for the facets and the labels, from the training data where it is at hand and has them."""
+        reference, wanted = self._saved_reference, as_list(labels)
+        if self._training_study is not None:
+            data = self._adata
+            live = [c for c in wanted if c not in reference.voters or find_obs_column(data, c) is not None]
+            study = self._training_study.within(data)
+            reference = reference.updated(Reference.gather(data, study, self._embed, live, _keys.embedding(self.key_)))
+        if missing := [column for column in wanted if column not in reference.voters]:
+            raise KeyError(
+                f"This model was loaded without its training data, and holds no labels {listing(missing)} (it has "
+                f"{listing(reference.voters)}). Save it with labels={missing!r}, or pass the training data to `load`."
+            )
+        return reference if labels is None else reference.only(wanted)
+
+
+def check_n_neighbors(n_neighbors: int) -> None:
+    """Refuse a number of voters that is not a positive integer."""
+    if not isinstance(n_neighbors, int | np.integer) or n_neighbors < 1:
+        raise ValueError(f"n_neighbors must be a positive integer, not {n_neighbors!r}.")
+
+
+def _optional_list(names: str | Sequence[str] | None) -> list[str] | None:
+    return None if names is None else as_list(names)
+
+
+def _same(given: Any, stored: Any) -> bool:
+    return given == stored if isinstance(given, str | Mapping) else list(given) == stored

@@ -1,0 +1,64 @@
+"""The results that ``tl.scmcs`` and ``tl.scmnmf`` both write."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mufacet import _keys
+from mufacet._data.lookup import Data, facet_columns
+from mufacet._data.model import MultiomeModel
+from mufacet._data.reference import Reference
+from mufacet._data.results import as_clustering, drop_facets, drop_result, write_clustering, write_embedding, write_uns
+from mufacet._data.study import Study
+
+
+def write_model_results(
+    data: Data,
+    model: MultiomeModel,
+    study: Study,
+    *,
+    key_added: str,
+    params: Mapping[str, Any],
+    mapped: bool,
+    embedding: np.ndarray | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Replace the result under a key, and the facets found in it, by a model's embedding and clusters.
+
+    Cells that were ``mapped`` by a model trained earlier also get its facets. All is computed before anything is
+    written, so that a failure leaves the data as it was.
+    """
+    embedding = model._embed(study) if embedding is None else embedding
+    codes, confidence = model._assign(study, embedding)
+    clusters = as_clustering(study.to_user_order(codes), getattr(model, "n_clusters", None))
+    # Mapping the training data gives the embedding that its facets were found in, so they still hold.
+    keep_facets = mapped and study is model._training_study
+    reference = model._reference([]) if mapped and not keep_facets else Reference()
+    votes = {column: reference.transfer(column, study, embedding) for column in reference.voters}
+    history = model.history_
+    result = {
+        "params": params,
+        "n_clusters": len(clusters.categories),
+        "history": pd.concat(history.values(), axis=1) if isinstance(history, Mapping) and history else history,
+        "coverage": study.coverage if mapped else None,
+        **(extra or {}),
+    }
+
+    drop_result(data, key_added, keep_facets=keep_facets)
+    written = write_embedding(data, _keys.embedding(key_added), study.to_user_order(embedding))
+    written += write_clustering(data, key_added, clusters, study.to_user_order(confidence))
+    written += write_uns(data, key_added, result)
+    for key, columns in reference.facets.items():
+        drop_facets(data, key)
+        for column in columns:
+            written += write_clustering(data, column, *votes[column])
+            subspace = reference.voters[column].project(embedding)
+            written += write_embedding(data, _keys.embedding(column), study.to_user_order(subspace))
+        n_clusters = [len(data.obs[column].cat.categories) for column in facet_columns(data, key)]
+        transfer = {"use_rep": _keys.embedding(key_added), "transferred": True}
+        written += write_uns(data, key, {"params": transfer, "n_clusters": n_clusters})
+    if not mapped:
+        model.key_ = key_added
+    return written
