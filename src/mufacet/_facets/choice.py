@@ -1,0 +1,128 @@
+"""Choosing the facets to return, with their numbers of clusters given or not."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._core.clustering import cut
+from .crossing import CrossingSearch, combined, compact, fit_jointly, n_levels
+from .evidence import consistency, depth_share, held_out_gaps, independence, strength
+from .main_facet import main_facet
+
+MAX_DEPTH_SHARE = 0.5
+MAX_COMBINATIONS = 1024
+_CONFIRMED_CONSISTENCY = 0.45
+_CONFIRMED_INDEPENDENCE = 0.5
+_CLEAN = 0.75
+_LARGEST_CROSSING = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The facets to return, and those that are modelled only so that they do not distort them."""
+
+    offered: list[Tensor]
+    hidden: list[Tensor]
+
+
+def choose_freely(search: CrossingSearch, depths: Tensor) -> Choice:
+    """Keep every facet that passes its tests and does not follow depth."""
+    facets = _with_main_facet(search, search.discover(divide=True))
+    follows = [_depth_share(search, facets, number, depths) >= MAX_DEPTH_SHARE for number in range(len(facets))]
+    offered = [labels for labels, is_depth in zip(facets, follows, strict=True) if not is_depth]
+    hidden = [labels for labels, is_depth in zip(facets, follows, strict=True) if is_depth]
+    if not offered and not search.known:
+        labels = torch.as_tensor(cut(search.points, None, search.seed).labels, device=search.points.device)
+        return Choice([compact(labels)], [])
+    return Choice(offered, hidden)
+
+
+def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor) -> Choice:
+    """Find a facet for each number, from the fewest clusters to the most; the last is the main one."""
+    *crossing, main_k = sorted(n_clusters)
+    found = search.discover(divide=max(crossing, default=2) > 2)
+    spare, hidden = _ranked(search, found, depths)
+    offered: list[Tensor] = []
+    for k in crossing:
+        if not spare:
+            spare = [_not_depth(search, [*offered, *hidden], depths)]
+        nearest = min(range(len(spare)), key=lambda number: abs(n_levels(spare[number]) - k))
+        start = spare.pop(nearest)
+        offered.append(search.force(k, [*offered, *hidden], start))
+
+    # With cell types given, or few clusters asked for, the last facet may be one more that crosses the rest.
+    rival = None
+    if main_k <= _LARGEST_CROSSING and (spare or search.known):
+        start = spare[0] if spare else _not_depth(search, [*offered, *hidden], depths)
+        rival = search.force(main_k, [*offered, *hidden], start) if search.known or n_levels(start) == main_k else None
+
+    unasked = _clean(search, offered, spare)
+    while math.prod([*n_clusters, *map(n_levels, [*search.known, *hidden, *unasked])]) > MAX_COMBINATIONS:
+        if not (unasked or hidden):
+            break
+        (unasked or hidden).pop()
+    main = main_facet(search.points, [*search.known, *offered, *hidden, *unasked], main_k, search.seed)
+    if rival is not None and _strength(search, offered, rival) > _strength(search, offered, main):
+        return Choice([*offered, rival], [*hidden, *(labels for labels in unasked if labels is not spare[0])])
+    return Choice([*offered, main], [*hidden, *unasked])
+
+
+def _with_main_facet(search: CrossingSearch, crossing: list[Tensor]) -> list[Tensor]:
+    """Add the clusters that are left, if they are real, and give up any facet that turns out not to cross them."""
+    main = main_facet(search.points, [*search.known, *crossing], None, search.seed)
+    if n_levels(main) == 1:
+        return crossing
+    mixture, probabilities = fit_jointly(search.points, [main, *crossing], search.known, 10)
+    own = [float(independence(mixture, axis)) for axis in range(len(crossing) + 1)]
+    has_gap = any(gap.is_real for gap in held_out_gaps(search.points, probabilities, 0, search.seed))
+    if not has_gap or own[0] < min(_CONFIRMED_INDEPENDENCE, *own[1:], 1):
+        return crossing
+    margins = [
+        min(own[axis] / _CONFIRMED_INDEPENDENCE, float(consistency(mixture, axis)) / _CONFIRMED_CONSISTENCY)
+        for axis in range(1, len(own))
+    ]
+    if min(margins, default=1) >= 1:
+        return [main, *crossing]
+    worst = margins.index(min(margins))
+    return _with_main_facet(search, [*crossing[:worst], *crossing[worst + 1 :]])
+
+
+def _ranked(search: CrossingSearch, facets: list[Tensor], depths: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Order facets by the strength that depth does not account for, and set aside those that mostly follow it."""
+    if not facets:
+        return [], []
+    mixture = search.polish(facets)[1]
+    shares = [_depth_share(search, facets, number, depths) for number in range(len(facets))]
+    order = sorted(range(len(facets)), key=lambda number: (shares[number] - 1) * float(strength(mixture, number)))
+    return (
+        [facets[number] for number in order if shares[number] < MAX_DEPTH_SHARE],
+        [facets[number] for number in order if shares[number] >= MAX_DEPTH_SHARE],
+    )
+
+
+def _not_depth(search: CrossingSearch, others: list[Tensor], depths: Tensor) -> Tensor:
+    """Give the best split that is left, or the next where that one follows depth."""
+    labels = search.force(2, others, None)
+    if _depth_share(search, [labels, *others], 0, depths) < MAX_DEPTH_SHARE / 2:
+        return labels
+    return search.force(2, [*others, labels], None)
+
+
+def _clean(search: CrossingSearch, offered: list[Tensor], spare: list[Tensor]) -> list[Tensor]:
+    """Keep the spare facets that cross the rest so plainly that they cannot be part of the main one."""
+    if not spare:
+        return []
+    mixture = search.polish([*spare, *offered])[1]
+    crossing = [float(consistency(mixture, axis) * independence(mixture, axis)) for axis in range(len(spare))]
+    return [labels for labels, score in zip(spare, crossing, strict=True) if score >= _CLEAN]
+
+
+def _strength(search: CrossingSearch, others: list[Tensor], labels: Tensor) -> float:
+    return float(strength(fit_jointly(search.points, [labels, *others], search.known, 1)[0], 0))
+
+
+def _depth_share(search: CrossingSearch, facets: list[Tensor], number: int, depths: Tensor) -> float:
+    others = [*search.known, *facets[:number], *facets[number + 1 :]]
+    return depth_share(facets[number], combined(search.points, others), depths)

@@ -1,0 +1,130 @@
+"""From an embedding to its facets: search on a few cells, fit on more, then place them all."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from .._core.devices import row_blocks
+from .._core.kmeans import kmeans
+from .choice import MAX_COMBINATIONS, choose_counted, choose_freely
+from .crossing import DEPENDENCE, CrossingSearch, fit_jointly
+from .given import remove_given
+from .heads import BANK_CELLS, LOSS_NAMES, Heads, train_heads
+from .mixture import Mixture, fit_mixture, marginal, only
+from .report import evidence_table
+
+_MAX_DIMENSIONS = 50
+_FIT_CELLS = 20_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of ``tl.alternative_clusterings`` that the mathematics needs."""
+
+    n_clusters: list[int] | None
+    n_starts: int
+    n_search_cells: int
+    n_steps: int
+    redundancy_weight: float
+    clustering_weight: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Facet:
+    """One clustering, with 0 its largest cluster."""
+
+    labels: np.ndarray
+    confidence: np.ndarray
+    subspace: np.ndarray
+
+
+@dataclass(frozen=True)
+class Facets:
+    """The facets in order, a row of ``evidence`` for each, and one of ``set_aside`` for each that is not returned."""
+
+    facets: list[Facet]
+    evidence: pd.DataFrame
+    set_aside: pd.DataFrame
+    history: pd.DataFrame
+
+
+@torch.no_grad()
+def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: Settings) -> Facets:
+    """Find the facets of cells that are in random order; ``depths`` describes the first ``n_search_cells`` of them."""
+    few, seed = settings.n_search_cells, settings.seed
+    points = _standardised(points, few, seed)
+    total_variance = float(points[:few].var(0).sum())
+    strata = torch.zeros(len(points), dtype=torch.long, device=points.device)
+    if given:
+        n_groups = MAX_COMBINATIONS // math.prod(settings.n_clusters or [1])
+        points, strata = remove_given(points, given, n_groups, few, seed)
+
+    search = CrossingSearch(points[:few], [strata[:few]] if given else [], settings.n_starts, seed)
+    if settings.n_clusters is None:
+        choice = choose_freely(search, depths)
+    else:
+        choice = choose_counted(search, settings.n_clusters, depths)
+    start, probabilities = fit_jointly(search.points, [*choice.offered, *choice.hidden], search.known, 10)
+    evidence = evidence_table(search.points, start, probabilities, strata[:few], depths, seed)
+    evidence["strength"] /= total_variance
+    order = _order(evidence["strength"].tolist()[: len(choice.offered)], settings.n_clusters)
+    set_aside = evidence.iloc[len(order) :].reset_index(drop=True)
+    if not order:
+        return Facets([], evidence.iloc[:0], set_aside, pd.DataFrame(columns=list(LOSS_NAMES), dtype=float))
+
+    many = max(few, _FIT_CELLS)
+    allowed = only(strata[:many], start.shape[-1])
+    mixture, probabilities = fit_mixture(
+        points[:many], start.posterior(points[:many], allowed)[0], n_iter=5, dependence=DEPENDENCE, allowed=allowed
+    )
+    heads = Heads(points[:few], [marginal(probabilities[..., :few], axis)[0].T for axis in order])
+    weights = (settings.redundancy_weight, settings.clustering_weight)
+    history = train_heads(heads, points[:many], settings.n_steps, weights, seed)
+    facets = _place_all(points, strata, mixture, heads, order)
+    evidence = evidence.iloc[order].reset_index(drop=True)
+    evidence["n_clusters"] = [int(facet.labels.max()) + 1 for facet in facets]
+    return Facets(facets, evidence, set_aside, pd.DataFrame(history.numpy(force=True), columns=list(LOSS_NAMES)))
+
+
+def _standardised(points: Tensor, n_sample: int, seed: int) -> Tensor:
+    """Centre, keep the leading principal axes, and scale so that the variance within fine clusters is about 1."""
+    points = points - points[:n_sample].mean(0)
+    points /= points[:n_sample].abs().max()
+    sample = points[:n_sample]
+    axes = torch.linalg.eigh((sample.T @ sample).cpu())[1].flip(1)[:, :_MAX_DIMENSIONS].to(points.device)
+    centres, labels = kmeans(sample @ axes, max(1, min(20, len(sample) // 10)), seed=seed)
+    within = (sample @ axes - centres[labels]).square().mean()
+    # Where clusters are single points, the floor keeps the covariance within reach of float32.
+    return points @ (axes / torch.maximum(within, 1e-3 * (sample @ axes).square().mean()).sqrt())
+
+
+def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
+    """Order the facets by strength or, where numbers were given, as those are, the stronger of equals first."""
+    by_strength = sorted(range(len(strengths)), key=lambda axis: -strengths[axis])
+    if n_clusters is None:
+        return by_strength
+    asked = sorted(n_clusters)
+    queues = {k: [axis for axis in by_strength if asked[axis] == k] for k in asked}
+    return [queues[k].pop(0) for k in n_clusters]
+
+
+def _place_all(points: Tensor, strata: Tensor, mixture: Mixture, heads: Heads, order: list[int]) -> list[Facet]:
+    """Assign every cell, a block at a time, by the product of the mixture's and the heads' probabilities."""
+    blocks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in order]
+    for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(mixture.shape))):
+        probabilities, _ = mixture.posterior(points[rows], only(strata[rows], mixture.shape[-1]))
+        for kept, axis, subspace, assignment in zip(blocks, order, *heads(points[rows]), strict=True):
+            product = marginal(probabilities, axis)[0].T * assignment
+            best = product.max(1)
+            kept.append((best.indices, best.values / product.sum(1), subspace))
+    facets = []
+    for kept in blocks:
+        labels, confidence, subspace = (torch.cat(parts).numpy(force=True) for parts in zip(*kept, strict=True))
+        rank = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
+        facets.append(Facet(rank[labels], confidence, subspace))
+    return facets

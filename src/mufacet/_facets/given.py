@@ -1,0 +1,48 @@
+"""Taking known labels out of an embedding, for the guided search."""
+
+import torch
+from torch import Tensor
+
+from .._core.kmeans import group_means, kmeans, nearest_centre
+from .crossing import compact, n_levels
+from .mixture import RIDGE
+
+_SWEEPS = 5
+_MAX_GROUPS = 8
+
+
+def remove_given(
+    points: Tensor, given: list[Tensor], max_groups: int, n_sample: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Subtract the additive effects of labels in which -1 is missing; also give a few groups of cells with like effects.
+
+    The groups, learned from the first ``n_sample`` cells, let a new facet act differently in, say, monocytes and
+    T cells at a cost that does not grow with the number of given levels.
+    """
+    given = [_completed(points, labels) for labels in given]
+    effects = [points.new_zeros(n_levels(labels), points.shape[1]) for labels in given]
+    residual = points.clone()
+    for _ in range(_SWEEPS if len(given) > 1 else 1):
+        for labels, effect in zip(given, effects, strict=True):
+            step = group_means(residual, labels, len(effect))[0]
+            effect += step
+            residual -= step[labels]
+    offsets = sum((effect[labels] for labels, effect in zip(given, effects, strict=True)), torch.zeros_like(points))
+    centres, _ = kmeans(offsets[:n_sample], min(max_groups, _MAX_GROUPS), seed=seed)
+    used = nearest_centre(offsets[:n_sample], centres).unique()
+    return residual, nearest_centre(offsets, centres[used])
+
+
+def _completed(points: Tensor, labels: Tensor) -> Tensor:
+    """Give each unlabelled cell the nearest level, in the metric of the scatter within levels."""
+    known = labels >= 0
+    codes = compact(labels[known])
+    if known.all():
+        return codes
+    means, _ = group_means(points[known], codes, n_levels(codes))
+    scatter = points[known] - means[codes]
+    covariance = scatter.T @ scatter / len(codes) + RIDGE * torch.eye(points.shape[1], device=points.device)
+    whitening = torch.linalg.cholesky(torch.linalg.inv(covariance))
+    completed = nearest_centre(points @ whitening, means @ whitening)
+    completed[known] = codes
+    return completed

@@ -1,0 +1,109 @@
+"""One attention head for each facet, started from the search's result and trained on the paper's losses."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
+from .mixture import RIDGE
+
+BANK_CELLS = 256
+LOSS_NAMES = ("reconstruction", "redundancy", "clustering")
+_BATCH_CELLS = 512
+_LEARNING_RATE = 2e-3
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, bank_keys: Tensor, bank_values: Tensor) -> Tensor:
+    """Equation 18 for each cell over itself and a fixed bank, so that no other cell changes its result.
+
+    Half of each key's squared length is taken from its score: a cell then attends to cells near it, where the plain
+    product would favour those farthest from the origin.
+    """
+    own = (queries * keys - keys.square() / 2).sum(1, keepdim=True)
+    others = queries @ bank_keys.T - bank_keys.square().sum(1) / 2
+    scores = torch.cat([own, others], 1) / math.sqrt(queries.shape[1])
+    # The floor keeps clear of denormal numbers, which are many times slower on a CPU.
+    weights = (scores - scores.detach().amax(1, keepdim=True)).clamp_min(-30).softmax(1)
+    return weights[:, :1] * values + weights[:, 1:] @ bank_values
+
+
+def discriminant_axes(points: Tensor, membership: Tensor) -> Tensor:
+    """Give as many axes as clusters: those that best separate them, scaled to unit variance within clusters.
+
+    ``k`` clusters need ``k - 1`` axes; the last is the widest that is left, so that two clusters can be drawn.
+    """
+    sizes = membership.sum(0)[:, None] + 1e-3
+    means = membership.T @ points / sizes
+    between = means.T @ (sizes * means) / len(points)
+    within = points.T @ points / len(points) - between + RIDGE * torch.eye(points.shape[1], device=points.device)
+    factor = torch.linalg.cholesky(within.cpu().double())
+    whitening = torch.linalg.inv(factor).T
+    ties = 1e-4 * factor.T @ factor / within.trace().cpu()
+    axes = whitening @ torch.linalg.eigh(whitening.T @ between.cpu().double() @ whitening + ties)[1].flip(1)
+    return axes[:, : membership.shape[1]].to(points)
+
+
+class Head(nn.Module):
+    """A facet's subspace and its cluster centres."""
+
+    def __init__(self, points: Tensor, membership: Tensor, bank: Tensor) -> None:
+        super().__init__()
+        axes = discriminant_axes(points, membership)
+        self.projections = nn.Parameter(torch.cat([axes] * 3, 1))
+        with torch.no_grad():
+            centres = membership.T @ self(points, bank) / (membership.sum(0)[:, None] + 1e-3)
+        self.centres = nn.Parameter(centres)
+
+    def forward(self, points: Tensor, bank: Tensor) -> Tensor:
+        """Place cells in the subspace."""
+        queries, keys, values = (points @ self.projections).chunk(3, 1)
+        _, bank_keys, bank_values = (bank @ self.projections).chunk(3, 1)
+        return attend(queries, keys, values, bank_keys, bank_values)
+
+
+class Heads(nn.Module):
+    """All heads, with the decoder of equation 19. ``points`` are centred and in random order."""
+
+    bank: Tensor
+
+    def __init__(self, points: Tensor, memberships: list[Tensor]) -> None:
+        super().__init__()
+        self.register_buffer("bank", points[:BANK_CELLS].clone())
+        self.heads = nn.ModuleList(Head(points, membership, self.bank) for membership in memberships)
+        with torch.no_grad():
+            joined = torch.cat(self(points)[0], 1)
+            gram = joined.T @ joined + 1e-3 * len(points) * torch.eye(joined.shape[1], device=points.device)
+        self.decoder = nn.Parameter(torch.linalg.solve(gram, joined.T @ points))
+
+    def forward(self, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Give each head's subspace, and each head's Student-t assignment."""
+        subspaces = [head(points, self.bank) for head in self.heads]
+        pairs = zip(subspaces, self.heads, strict=True)
+        return subspaces, [soft_assignment(subspace, head.get_parameter("centres")) for subspace, head in pairs]
+
+    def losses(self, points: Tensor) -> Tensor:
+        """Give the three terms of equation 25, unweighted, in the order of ``LOSS_NAMES``."""
+        subspaces, assignments = self(points)
+        return torch.stack(
+            [
+                reconstruction_loss(points, torch.cat(subspaces, 1) @ self.decoder),
+                redundancy_loss(subspaces),
+                torch.stack([clustering_loss(assignment) for assignment in assignments]).sum(),
+            ]
+        )
+
+
+def train_heads(heads: Heads, points: Tensor, n_steps: int, weights: tuple[float, float], seed: int) -> Tensor:
+    """Minimise equation 25, whose two betas are ``weights``, and give the three losses at each step."""
+    optimiser = torch.optim.Adam(heads.parameters(), lr=_LEARNING_RATE)
+    batches = torch.randint(len(points), (n_steps, _BATCH_CELLS), generator=torch.Generator().manual_seed(seed))
+    betas, history = points.new_tensor([1, *weights]), points.new_zeros(n_steps, len(LOSS_NAMES))
+    with torch.enable_grad():
+        for step, rows in enumerate(batches.to(points.device)):
+            losses = heads.losses(points[rows])
+            optimiser.zero_grad()
+            (losses @ betas).backward()
+            optimiser.step()
+            history[step] = losses.detach()
+    return history

@@ -1,0 +1,78 @@
+"""Starting points for a two-way split that runs across the clusters of a background."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from .._core.kmeans import group_means, kmeans
+from .mixture import RIDGE, on_grid
+
+_FINE_CLUSTERS = (8, 20)
+
+
+def split_starts(points: Tensor, n_starts: int, n_background: int, seed: int) -> Tensor:
+    """Propose labels on a grid of ``n_background`` by 2, each from one direction along which cells may be split.
+
+    A strong facet shows as an offset that recurs between fine clusters; a weak one, which the fine clusters miss,
+    as a flat-topped direction of what they leave.
+    """
+    share = max(1, n_starts // 8)
+    filters, shifts = [], []
+    for number, k in enumerate(_FINE_CLUSTERS):
+        centres, labels = kmeans(points, min(k, len(points) // 2), seed=seed + number, n_iter=8)
+        offsets = _recurring_offsets(centres, torch.bincount(labels, minlength=len(centres)), 2 * share)
+        filters.append(offsets)
+        shifts.append(offsets)
+        # The coarser clusters are the likelier to leave a weak split whole.
+        rest = points - centres[labels] if number == 0 else points - points.mean(0)
+        found = _two_peaked_directions(rest, 2 * share, seed + number)
+        filters.append(found[0])
+        shifts.append(found[1])
+
+    backgrounds, sides = [], []
+    for number, (reader, shift) in enumerate(zip(torch.cat(filters), torch.cat(shifts), strict=True)):
+        position = points @ reader[:, None]
+        _, background = kmeans(points - position * shift, n_background, seed=seed + number, n_iter=4)
+        position = (position - group_means(position, background, n_background)[0][background])[:, 0]
+        backgrounds.append(background)
+        sides.append((position > 0).long())
+    return on_grid([torch.stack(backgrounds), torch.stack(sides)], (n_background, 2))
+
+
+def _recurring_offsets(centres: Tensor, sizes: Tensor, count: int) -> Tensor:
+    """Pick unlike directions between two centres that most other cells' clusters also have a partner along."""
+    directions = normalize(centres[:, None] - centres[None], dim=-1)
+    first, second = torch.triu_indices(len(centres), len(centres), 1, device=centres.device)
+    offsets = directions[first, second]
+    support = sizes.to(centres.dtype) @ (directions @ offsets.T).square().amax(1)
+    remaining, picks = support, []
+    for _ in range(count):
+        picks.append(offsets[remaining.argmax()])
+        remaining = torch.minimum(remaining, support * (1 - (offsets @ picks[-1]) ** 4))
+    return torch.stack(picks)
+
+
+def _two_peaked_directions(centred: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Give filters and matching shifts that bring projections nearest to +1 and -1, by projection pursuit.
+
+    Half of the runs begin on the leading principal axes and half at random.
+    """
+    variances, axes = torch.linalg.eigh((centred.T @ centred / len(centred)).cpu())
+    scales, axes = (variances.clamp_min(0) + RIDGE).sqrt().flip(0).to(centred.device), axes.flip(1).to(centred.device)
+    white = centred @ (axes / scales)
+    directions = torch.randn(4 * count, len(scales), generator=torch.Generator().manual_seed(seed))
+    leading = min(2 * count, len(scales))
+    directions[:leading] = torch.eye(leading, len(scales))
+    directions = normalize(directions.to(centred.device), dim=1)
+    for _ in range(20):
+        signs = (2 * directions @ white.T).tanh()
+        # Half of FastICA's Newton term: faster than plain ascent, but never drawn to heavy tails as FastICA is.
+        directions = normalize(signs @ white / len(white) - (1 - signs.square()).mean(1, keepdim=True) * directions)
+    projections = directions @ white.T
+    flatness = projections.abs().mean(1) / projections.std(1).clamp_min(1e-6)
+    picks = []
+    for _ in range(count):
+        picks.append(directions[flatness.argmax()])
+        flatness = flatness - ((directions @ picks[-1]).abs() > 0.8).to(flatness.dtype)
+    chosen = torch.stack(picks)
+    return chosen / scales @ axes.T, chosen * scales @ axes.T

@@ -1,0 +1,168 @@
+"""Several clusterings of the same cells."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+import torch
+from anndata import AnnData
+from mudata import MuData
+
+from mufacet import _keys
+from mufacet._core.devices import resolve_device
+from mufacet._data.log import logger, timed
+from mufacet._data.lookup import as_list, facet_columns, get_embedding
+from mufacet._data.results import check_writable, drop_facets, write_clustering, write_embedding, write_uns
+from mufacet._facets.fitting import Settings, find_facets
+from mufacet._facets.inputs import MIN_CELLS, checked_numbers, depth_measures, given_codes, shuffled_rows
+from mufacet._facets.report import doubts, summary
+
+_MAX_SEARCH_CELLS = 20_000
+
+
+def alternative_clusterings(
+    mdata: MuData | AnnData,
+    *,
+    n_clusters: int | Sequence[int] | None = None,
+    given: str | Sequence[str] | None = None,
+    use_rep: str = "X_scmcs",
+    n_starts: int = 32,
+    n_search_cells: int = 3000,
+    n_steps: int = 50,
+    redundancy_weight: float = 1.0,
+    clustering_weight: float = 0.1,
+    accelerator: str = "auto",
+    key_added: str = _keys.FACET,
+    random_state: int = 0,
+) -> None:
+    """Find facets: clusterings of the same cells that are independent of one another, such as type and treatment.
+
+    A search from many starts looks for splits that shift every kind of cell the same way and leave a gap. The
+    clusters that remain form the main facet. The attention heads and losses of scMCs then refine them all.
+
+    Parameters
+    ----------
+    mdata
+        Cells with an embedding. Their counts, if present, serve only to recognise a split by sequencing depth.
+    n_clusters
+        One number of clusters for each facet; the facets are returned in this order, the stronger of equal
+        numbers first. ``None`` chooses the numbers and how many facets there are, and orders them by strength.
+    given
+        Columns of ``obs`` with labels that are already known, such as cell type and batch. Only other facets are
+        returned, and none if there is none. Labels may be missing.
+    use_rep
+        The embedding in ``obsm``.
+    n_starts
+        Starts for each search for a split, at least 8. They run as one batch.
+    n_search_cells
+        The search sees at most this many cells, up to 20,000. Raise it for very small clusters or faint facets.
+    n_steps
+        Gradient steps on the paper's losses; 0 leaves the heads as the search set them.
+    redundancy_weight, clustering_weight
+        The weights of the dependence between heads and of the clustering loss (the paper's two betas).
+    accelerator
+        ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
+    key_added
+        The start of the names of the results. An earlier run under this key is replaced.
+    random_state
+        Seed.
+
+    Returns
+    -------
+    ``obs[f"{key_added}_1"]``, ``obs[f"{key_added}_2"]``, ...
+        The clusterings, as string categoricals with ``"0"`` the largest cluster.
+    ``obs[f"{key_added}_1_confidence"]``, ...
+        The probability of each cell's cluster.
+    ``obsm[f"X_{key_added}_1"]``, ...
+        Each facet's subspace.
+    ``uns[key_added]``
+        The ``"params"``; a ``"summary"`` in words; the ``"evidence"`` for each facet (strength, stability, gap,
+        p-value against one hump, consistency, independence, share explained by depth); the same for splits that
+        were ``"set_aside"``; and the ``"history"`` of the losses.
+
+    Warns
+    -----
+    UserWarning
+        If a returned facet has no gap between its clusters or follows depth, or if no facet is returned.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> import scanpy as sc
+    >>> mdata = mf.datasets.simulate(600, n_peaks=0, n_proteins=0, n_types=3, state_effect=1.5)
+    >>> mdata.obsm["X_pca"] = sc.pp.pca(np.log1p(mdata["rna"].X.toarray()), n_comps=10)
+    >>> mf.tl.alternative_clusterings(mdata, given="cell_type", use_rep="X_pca")
+    >>> mdata.uns["facet"]["summary"]
+    'Found 1 facet, of 2 clusters, besides the given labels. There is no evidence of another.'
+    >>> mf.metrics.ari(mdata.obs["state"], mdata.obs["facet_1"]) > 0.9
+    True
+    """
+    check_writable(mdata, key_added)
+    _check_options(n_starts, n_search_cells, n_steps, redundancy_weight, clustering_weight)
+    device = resolve_device(accelerator)
+    points = get_embedding(mdata, use_rep)
+    columns = as_list(given)
+    _check_not_replaced(mdata, key_added, columns, use_rep)
+    codes = [given_codes(mdata, column) for column in columns]
+    numbers = checked_numbers(n_clusters, min(len(points), n_search_cells))
+    rows = shuffled_rows(mdata.obs_names, points, random_state)
+    n_searched = min(n_search_cells, max(MIN_CELLS, int(points.any(1).sum())))
+    if len(np.unique(points[rows[:n_searched]], axis=0)) < max(numbers or [2]):
+        raise ValueError(f"obsm[{use_rep!r}] has fewer distinct points than clusters to find. Use another embedding.")
+
+    with timed("tl.alternative_clusterings") as written:
+        result = find_facets(
+            torch.as_tensor(points[rows], device=device),
+            [torch.as_tensor(labels[rows], device=device) for labels in codes],
+            torch.as_tensor(depth_measures(mdata, rows[:n_searched]), device=device),
+            Settings(numbers, n_starts, n_searched, n_steps, redundancy_weight, clustering_weight, random_state),
+        )
+        names = [_keys.facet(key_added, number + 1) for number in range(len(result.facets))]
+        evidence = result.evidence.set_axis(names)
+        verdict = summary(evidence, result.set_aside, chosen=numbers is None, guided=bool(columns))
+        logger.info(verdict)
+        for doubt in doubts(evidence, numbers) if names else [verdict]:
+            warnings.warn(doubt, UserWarning, stacklevel=2)
+
+        drop_facets(mdata, key_added)
+        back = np.argsort(rows)
+        for name, facet in zip(names, result.facets, strict=True):
+            written += write_clustering(mdata, name, facet.labels[back], facet.confidence[back])
+            written += write_embedding(mdata, _keys.embedding(name), facet.subspace[back])
+        params = {
+            "n_clusters": numbers,
+            "given": columns or None,
+            "use_rep": use_rep,
+            "n_starts": n_starts,
+            "n_search_cells": n_search_cells,
+            "n_steps": n_steps,
+            "redundancy_weight": redundancy_weight,
+            "clustering_weight": clustering_weight,
+            "accelerator": accelerator,
+            "random_state": random_state,
+        }
+        tables = {"evidence": evidence, "set_aside": result.set_aside, "history": result.history}
+        written += write_uns(mdata, key_added, {"params": params, "summary": verdict, **tables})
+
+
+def _check_options(n_starts: int, n_search_cells: int, n_steps: int, *weights: float) -> None:
+    ranges = {
+        "n_starts": (n_starts, 8, 256),
+        "n_search_cells": (n_search_cells, MIN_CELLS, _MAX_SEARCH_CELLS),
+        "n_steps": (n_steps, 0, 100_000),
+    }
+    for name, (value, low, high) in ranges.items():
+        if not isinstance(value, Integral) or not low <= value <= high:
+            raise ValueError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
+    if not all(0 <= weight < np.inf for weight in weights):
+        raise ValueError(f"redundancy_weight and clustering_weight must be finite and not negative, got {weights}.")
+
+
+def _check_not_replaced(mdata: MuData | AnnData, key_added: str, given: list[str], use_rep: str) -> None:
+    for column in facet_columns(mdata, key_added):
+        if column in given or _keys.embedding(column) == use_rep:
+            raise ValueError(
+                f"This call builds on {column!r} and would also replace it. Pass another key_added, such as "
+                f"key_added='new_{key_added}'."
+            )
