@@ -56,26 +56,29 @@ def contrast(inside: np.ndarray, outside: np.ndarray) -> Contrast:
     )
 
 
-def contrasts(
-    source: CellSource, groups: np.ndarray, strata: np.ndarray | None = None
-) -> Iterator[tuple[str, int, Contrast]]:
-    """Yield each modality's name, each group's code and its contrast with the other cells of the same strata.
+class Comparison:
+    """Each group of cells against the others of its stratum; a cell with -1 for either is left out.
 
-    ``groups`` and ``strata`` hold codes in the source's order; a cell with -1 in either is left out.
+    ``blocks`` gives each cell's combination of stratum and group, over which moments are to be summed.
     """
-    strata = np.zeros(len(groups), dtype=np.int64) if strata is None else strata
-    known = (groups >= 0) & (strata >= 0)
-    n_groups = int(groups.max()) + 1
-    blocks = np.full(len(groups), -1)
-    pairs, blocks[known] = np.unique(strata[known].astype(np.int64) * n_groups + groups[known], return_inverse=True)
-    stratum_of, group_of = np.divmod(pairs, n_groups)
-    _, starts, stratum_of = np.unique(stratum_of, return_index=True, return_inverse=True)
-    for name, moments in group_moments(source, blocks, len(pairs)).items():
-        everyone = np.add.reduceat(moments, starts, axis=1)
-        for group in np.unique(group_of):
-            own = group_of == group
+
+    def __init__(self, groups: np.ndarray, strata: np.ndarray | None = None) -> None:
+        strata = np.zeros(len(groups), dtype=np.int64) if strata is None else strata.astype(np.int64)
+        known = (groups >= 0) & (strata >= 0)
+        n_groups = int(groups.max()) + 1
+        self.blocks = np.full(len(groups), -1)
+        pairs, self.blocks[known] = np.unique(strata[known] * n_groups + groups[known], return_inverse=True)
+        self.n_blocks = len(pairs)
+        self._group = pairs % n_groups
+        _, self._starts, self._stratum = np.unique(pairs // n_groups, return_index=True, return_inverse=True)
+
+    def contrasts(self, moments: np.ndarray) -> Iterator[tuple[int, Contrast]]:
+        """Yield each group's code and contrast."""
+        everyone = np.stack([part.sum(axis=1) for part in np.split(moments, self._starts[1:], axis=1)], axis=1)
+        for group in np.unique(self._group):
+            own = self._group == group
             inside = moments[:, own]
-            yield name, int(group), contrast(inside, everyone[:, stratum_of[own]] - inside)
+            yield int(group), contrast(inside, everyone[:, self._stratum[own]] - inside)
 
 
 def significant(result: Contrast, max_pvalue_adj: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -103,8 +106,10 @@ def marker_table(
     min_log2_fold_change: float | None = 0.25,
 ) -> pd.DataFrame:
     """List each group's markers in each modality, best first; ``group`` and ``feature`` hold positions."""
+    comparison = Comparison(groups, strata)
+    moments = group_moments(source, comparison.blocks, comparison.n_blocks)
     parts = []
-    for name, group, result in contrasts(source, groups, strata):
+    for name, (group, result) in ((name, x) for name in moments for x in comparison.contrasts(moments[name])):
         features, pvalues, adjusted = significant(result, max_pvalue_adj)
         score, change = result.score[features], result.log2_fold_change[features]
         best = np.lexsort((features, -score))

@@ -12,20 +12,22 @@ _DEPTH_SAMPLE = 1000
 _MAX_SUMS = 50_000_000
 
 
-def cell_sizes(counts: Counts) -> np.ndarray:
-    """Return what each cell's counts are divided by: their total, or for proteins their geometric mean.
-
-    Only features that every cell was measured on count, if there are any, so that panels stay comparable.
-    """
-    shared = counts.panels.all(axis=0)
-    weights = (shared if shared.any() else ~shared).astype(np.float32)
-    if counts.kind == "adt":
+def row_sizes(matrix: csr_matrix | np.ndarray, kind: str, features: np.ndarray) -> np.ndarray:
+    """Return each cell's size: its total over some features or, for proteins, their geometric mean."""
+    weights = features.astype(np.float32)
+    if kind == "adt":
         # One abundant antibody would dominate a total.
-        return np.exp(counts.matrix.log1p() @ weights / weights.sum())
-    if counts.kind == "other":
-        return np.ones(counts.matrix.shape[0], dtype=np.float32)
-    totals = counts.matrix @ weights
+        return np.exp(np.log1p(matrix) @ weights / weights.sum())
+    if kind == "other":
+        return np.ones(matrix.shape[0], dtype=np.float32)
+    totals = matrix @ weights
     return np.where(totals > 0, totals, 1)
+
+
+def cell_sizes(counts: Counts) -> np.ndarray:
+    """Size cells on the features that all were measured on, if there are any, so that panels stay comparable."""
+    shared = counts.panels.all(axis=0)
+    return row_sizes(counts.matrix, counts.kind, shared if shared.any() else ~shared)
 
 
 def typical_sizes(source: CellSource) -> dict[str, float]:
@@ -76,12 +78,13 @@ def group_moments(source: CellSource, groups: np.ndarray, n_groups: int) -> dict
     for cells in source.chunks(CHUNK_CELLS):
         for name, counts in cells.counts.items():
             if name not in moments:
-                moments[name] = _empty_moments(n_groups, counts.matrix.shape[1], name)
+                moments[name] = empty_moments(n_groups, counts.matrix.shape[1], name)
             _add_cells(moments[name], counts, groups[cells.index], sizes[name])
     return moments
 
 
-def _empty_moments(n_groups: int, n_features: int, name: str) -> np.ndarray:
+def empty_moments(n_groups: int, n_features: int, name: str) -> np.ndarray:
+    """Return sums of zero, unless there would be too many."""
     if n_groups * n_features > _MAX_SUMS:
         raise ValueError(
             f"{n_groups:,} groups by the {n_features:,} features of {name!r} exceed the limit of {_MAX_SUMS:,} sums "

@@ -1,4 +1,3 @@
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.neighbors import NearestNeighbors

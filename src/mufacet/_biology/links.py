@@ -1,0 +1,136 @@
+"""Correlation of peaks with genes, judged against similar peaks elsewhere in the genome."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_matrix
+from scipy.spatial import KDTree
+from scipy.special import stdtr
+from scipy.stats import false_discovery_control, rankdata
+
+from .._core.cells import CellSource
+from .moments import CHUNK_CELLS, normalized, tested_values, typical_sizes
+
+POOL_PEAKS = 2000
+MIN_BACKGROUND = 10
+_BLOCK_GENES = 32
+_BLOCK_PAIRS = 20_000
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Each feature's mean and standard deviation, and how many cells have it; 0 cells if some never measured it."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+    detected: np.ndarray
+
+
+class PairedCells:
+    """The normalised genes and peaks of the cells that have both, read in chunks."""
+
+    def __init__(self, source: CellSource, rna: str, atac: str) -> None:
+        self._source, self._names, self._sizes = source, (rna, atac), typical_sizes(source)
+        self._always_measured: dict[str, np.ndarray] = {}
+        self.n_cells = 0
+        sums = [np.zeros((3, 1)), np.zeros((3, 1))]
+        for chunk in self._chunks():
+            self.n_cells += chunk[0].shape[0]
+            for i, matrix in enumerate(chunk):
+                columns, values = matrix.indices.astype(np.intp), matrix.data.astype(np.float64)
+                sums[i] = sums[i] + [np.bincount(columns, x, matrix.shape[1]) for x in (values, values**2, None)]
+        if self.n_cells < 3:
+            raise ValueError(f"Only {self.n_cells} cells have both {rna!r} and {atac!r}, too few to correlate them.")
+        self.genes, self.peaks = (self._spread(name, x) for name, x in zip(self._names, sums, strict=True))
+
+    def _spread(self, name: str, sums: np.ndarray) -> Spread:
+        mean = sums[0] / self.n_cells
+        sd = np.sqrt(np.maximum(sums[1] / self.n_cells - mean**2, 0))
+        return Spread(mean, sd, sums[2] * (self._always_measured[name] & (sd > 1e-5 * mean)))
+
+    def _chunks(self) -> Iterator[list[csr_matrix]]:
+        for cells in self._source.chunks(CHUNK_CELLS):
+            paired = np.logical_and(*(cells.counts[name].measured for name in self._names))
+            matrices = []
+            for name in self._names:
+                counts = cells.counts[name] if paired.all() else cells.counts[name].take(paired)
+                measured = counts.panels[np.unique(counts.panel)].all(axis=0)
+                self._always_measured[name] = measured & self._always_measured.get(name, True)
+                matrices.append(normalized(counts, self._sizes[name]))
+                matrices[-1].data = tested_values(matrices[-1].data, counts.kind)
+            yield matrices
+
+    def correlations(self, gene: np.ndarray, peak: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return Pearson's r of each pair, and of each distinct gene, in order of appearance, with each peak of a pool.
+
+        Pairs come grouped by gene, in genome order, so that a block of genes shares most of its peaks.
+        """
+        gene_of, genes = pd.factorize(gene)
+        starts = np.arange(0, len(genes), _BLOCK_GENES)
+        bounds = np.searchsorted(gene_of, [*starts, len(genes)])
+        near, far = np.zeros(len(gene)), np.zeros((len(genes), len(pool)), dtype=np.float32)
+        for expression, accessibility in self._chunks():
+            by_gene, by_peak = expression.T.tocsr(), accessibility.T.tocsr()
+            pooled = by_peak[pool]
+            for start, first, last in zip(starts, bounds[:-1], bounds[1:], strict=True):
+                block = genes[start : start + _BLOCK_GENES]
+                centred = np.ascontiguousarray(by_gene[block].toarray().T) - self.genes.mean[block].astype(np.float32)
+                peaks, peak_of = np.unique(peak[first:last], return_inverse=True)
+                near[first:last] += (by_peak[peaks] @ centred)[peak_of, gene_of[first:last] - start]
+                far[start : start + _BLOCK_GENES] += (pooled @ centred).T
+        far /= self.genes.sd[genes, None] * self.n_cells
+        far /= self.peaks.sd[pool]
+        return near / (self.n_cells * self.genes.sd[gene] * self.peaks.sd[peak]), far
+
+
+def background_peaks(
+    peaks: np.ndarray, pool: np.ndarray, traits: np.ndarray, chromosome: np.ndarray, n_background: int
+) -> np.ndarray:
+    """Find for each peak the positions in the pool of the most similar peaks on other chromosomes."""
+    n_background = min(n_background, *((chromosome[pool] != own).sum() for own in np.unique(chromosome[peaks])))
+    if n_background < MIN_BACKGROUND:
+        raise ValueError(
+            f"Only {n_background} background peaks lie on other chromosomes, and {MIN_BACKGROUND} are needed. "
+            "Keep the whole genome's peaks, and narrow the search with `genes=`."
+        )
+    matched = np.empty((len(peaks), n_background), dtype=np.int16)
+    for own in np.unique(chromosome[peaks]):
+        here, elsewhere = chromosome[peaks] == own, np.flatnonzero(chromosome[pool] != own)
+        matched[here] = elsewhere[KDTree(traits[pool[elsewhere]]).query(traits[peaks[here]], n_background)[1]]
+    return matched
+
+
+def score_links(
+    cells: PairedCells,
+    gene: np.ndarray,
+    peak: np.ndarray,
+    chromosome: np.ndarray,
+    traits: np.ndarray,
+    *,
+    usable: np.ndarray,
+    n_background: int,
+    seed: int,
+) -> pd.DataFrame:
+    """Score pairs of a gene and a peak against the ``usable`` peaks most alike in accessibility and ``traits``."""
+    pool = np.sort(np.random.default_rng(seed).permutation(usable)[:POOL_PEAKS])
+    ranks = np.zeros((len(chromosome), 1 + traits.shape[1]))
+    ranks[usable] = rankdata(np.column_stack([cells.peaks.detected, traits])[usable], axis=0)
+    peaks, peak_of = np.unique(peak, return_inverse=True)
+    matched = background_peaks(peaks, pool, ranks, chromosome, n_background)
+    correlation, with_pool = cells.correlations(gene, peak, pool)
+
+    gene_of = pd.factorize(gene)[0]
+    score = np.empty(len(gene))
+    for start in range(0, len(gene), _BLOCK_PAIRS):
+        rows = slice(start, start + _BLOCK_PAIRS)
+        background = with_pool[gene_of[rows, None], matched[peak_of[rows]]]
+        # No correlation is known better than sampling allows, however alike the background happens to be.
+        spread = np.maximum(background.std(axis=1, ddof=1), cells.n_cells**-0.5)
+        score[rows] = (correlation[rows] - background.mean(axis=1)) / spread
+    n_matched = matched.shape[1]
+    pvalues = stdtr(n_matched - 1, -score / np.sqrt(1 + 1 / n_matched))
+    return pd.DataFrame(
+        {"correlation": correlation, "score": score, "pvalue": pvalues, "pvalue_adj": false_discovery_control(pvalues)}
+    )

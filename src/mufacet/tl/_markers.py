@@ -1,0 +1,141 @@
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from .._biology.layers import layer_moments, layer_reader
+from .._biology.markers import Comparison, marker_table
+from .._biology.results import check_key, store
+from .._biology.selection import categories
+from .._data.counts import Layer
+from .._data.log import listing, timed
+from .._data.lookup import Data, as_list
+from .._data.reading import read_study
+from .._data.sources import Modalities, choose_sources
+
+_ESTIMATES = re.compile("imputed|denoised", re.IGNORECASE)
+
+
+def markers(
+    data: Data,
+    groupby: str,
+    *,
+    within: str | Sequence[str] | None = None,
+    modalities: Modalities = None,
+    layer: Layer = None,
+    effect_layer: str | None = None,
+    n_top: int | None = None,
+    max_pvalue_adj: float = 0.05,
+    min_log2_fold_change: float | None = 0.25,
+    key_added: str | None = "markers",
+) -> pd.DataFrame:
+    """Find the genes, peaks and proteins that set each group of cells apart from the rest.
+
+    The test is a t-test on the observed, depth-normalised counts, with the larger of Welch's and Student's standard
+    errors. It treats cells as independent, and clusters found in the same data differ by construction, so the
+    p-values order candidates and prove nothing about donors or treatments.
+
+    Parameters
+    ----------
+    data
+        Raw counts, in memory or backed. A cell takes part only in the tests of features that it was measured on.
+    groupby
+        The ``obs`` column that holds the groups. Cells with a missing value are left out.
+    within
+        ``obs`` columns to hold fixed, such as the batch or another facet: groups are compared inside each
+        combination of their values, and the differences averaged.
+    modalities
+        The modalities to test, or a mapping from their names to kinds. By default RNA, ATAC and ADT.
+    layer
+        The layer that holds the counts, or one for each modality. By default they are found.
+    effect_layer
+        A layer of estimates, such as ``"imputed"``, from which a second fold change is taken. It enters no test.
+    n_top
+        The most markers to list for a group in a modality.
+    max_pvalue_adj
+        The false discovery rate, controlled for each group in each modality.
+    min_log2_fold_change
+        The least rise that makes a marker. ``None`` lists falls too.
+    key_added
+        Where the result is stored; ``None`` stores nothing.
+
+    Returns
+    -------
+    One row a marker, best first, with the columns ``group``, ``modality``, ``feature``, ``rank``, ``score``,
+    ``log2_fold_change``, ``pvalue``, ``pvalue_adj``, ``fraction_in`` and ``fraction_out`` (the shares of cells with
+    a count), and with ``effect_layer`` also ``log2_fold_change_imputed``.
+
+    ``uns[key_added]["table"]``, ``uns[key_added]["params"]``
+        That table, and the parameters.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(300)
+    >>> table = mf.tl.markers(mdata, "cell_type", within="state", n_top=2)
+    >>> sorted(set(table["modality"]))
+    ['adt', 'atac', 'rna']
+    """
+    check_key(data, key_added)
+    if not 0 < max_pvalue_adj <= 1 or (n_top is not None and n_top < 1):
+        raise ValueError("`max_pvalue_adj` must be above 0 and at most 1, and `n_top` at least 1.")
+    _refuse_estimates(data, layer)
+    groups = categories(data, groupby)
+    strata = _strata(data, as_list(within))
+    _check_comparable(groups.codes, strata, groupby, as_list(within))
+    sources = [] if effect_layer is None else choose_sources(data, modalities, any_kind=False)
+    for source in sources:
+        layer_reader(source, str(effect_layer))
+
+    with timed("tl.markers") as written:
+        study = read_study(data, modalities=modalities, layer=layer)
+        options = {"n_top": n_top, "max_pvalue_adj": max_pvalue_adj, "min_log2_fold_change": min_log2_fold_change}
+        table = marker_table(study, study.from_user_order(groups.codes), study.from_user_order(strata), **options)  # type: ignore[arg-type]
+        positions = table["feature"].to_numpy()
+        if effect_layer is not None:
+            comparison, changes = Comparison(groups.codes, strata), np.zeros(len(table))
+            for source in sources:
+                moments = layer_moments(data, source, effect_layer, comparison.blocks, comparison.n_blocks)
+                own = (table["modality"] == source.name).to_numpy()
+                for group, result in comparison.contrasts(moments):
+                    rows = own & (table["group"].to_numpy() == group)
+                    changes[rows] = result.log2_fold_change[positions[rows]]
+            table["log2_fold_change_imputed"] = changes
+
+        features = np.empty(len(table), dtype=object)
+        for name, var_names in study.var_names.items():
+            own = (table["modality"] == name).to_numpy()
+            features[own] = var_names[positions[own]]
+        table["feature"] = features
+        table["group"] = groups.categories.astype(str)[table["group"].to_numpy()]
+        params = {"groupby": groupby, "within": as_list(within), "modalities": study.kinds, "layer": layer}
+        written += store(data, key_added, params | options | {"effect_layer": effect_layer}, table=table)
+    return table
+
+
+def _refuse_estimates(data: Data, layer: Layer) -> None:
+    summed = data.uns.get("gene_activity", {}).get("params", {}).get("layer")
+    names = [*layer.values()] if isinstance(layer, Mapping) else [layer]
+    if any(_ESTIMATES.search(name or "") for name in [*names, summed]):
+        raise ValueError(
+            "Imputed values would make the p-values far too small. Test the observed counts, and name the layer of "
+            "estimates in `effect_layer=` to get fold changes from it."
+        )
+
+
+def _strata(data: Data, keys: list[str]) -> np.ndarray:
+    strata = np.zeros(data.n_obs, dtype=np.int64)
+    for key in keys:
+        levels = categories(data, key)
+        known = (strata >= 0) & (levels.codes >= 0)
+        strata[known] = pd.factorize(strata[known] * len(levels.categories) + levels.codes[known], sort=True)[0]
+        strata[~known] = -1
+    return strata
+
+
+def _check_comparable(groups: np.ndarray, strata: np.ndarray, groupby: str, within: list[str]) -> None:
+    pairs = pd.DataFrame({"stratum": strata, "group": groups})[(groups >= 0) & (strata >= 0)].drop_duplicates()
+    if not pairs["stratum"].duplicated().any():
+        where = f" within each value of {listing(within)}" if within else ""
+        raise ValueError(f"obs[{groupby!r}] has only one group{where}, so there is nothing to compare it with.")
