@@ -1,0 +1,256 @@
+"""The SCMNMF model: joint non-negative factors and clusters of one or more modalities."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mufacet._core.devices import resolve_device
+from mufacet._data.counts import Layer
+from mufacet._data.lookup import Data
+from mufacet._data.model import MultiomeModel
+from mufacet._data.results import storable
+from mufacet._data.sources import Modalities
+from mufacet._data.study import Study
+from mufacet._scmnmf import streaming, training
+from mufacet._scmnmf.imputation import get_imputed, model_modality
+from mufacet._scmnmf.module import Factorization
+from mufacet._scmnmf.options import Options, Schedule, by_modality
+from mufacet._scmnmf.ranks import Ranks
+from mufacet._scmnmf.results import factor_names
+
+
+class SCMNMF(MultiomeModel):
+    """Joint non-negative factors and clusters of paired modalities (scMNMF; Qiu et al., 2024).
+
+    Minimises ``|X - W H|^2 + lambda |H|_1 + mu |W|_1 + beta |W - B F|^2 + alpha tr(B' L B)`` over the scores W,
+    the loadings H, the memberships B and the cluster profiles F. Each penalty can be set to zero.
+
+    Parameters
+    ----------
+    mdata
+        Counts or non-negative normalised values, registered with :meth:`setup_mudata`.
+    n_clusters
+        The number of clusters. By default it is chosen from the data.
+    n_factors
+        The number of factors; :func:`mufacet.tl.select_rank` helps to choose it.
+    modality_weights
+        Each modality's share of the signal, in any unit. By default the shares follow how far each one's
+        components stand out from its noise.
+    loading_sparsity
+        Sets lambda, for all modalities or for each: loadings within this many standard errors of zero become zero.
+    score_sparsity
+        Sets mu, in the same way for the scores.
+    cluster_weight
+        Beta: how strongly a cell's scores and the profile of its clusters pull on each other.
+    graph_weight
+        Alpha: how strongly neighbouring cells share memberships.
+    n_neighbors
+        The number of neighbours of a cell in the graph.
+    random_state
+        The seed of the first clustering, the sample and any restarts.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
+    >>> mf.SCMNMF.setup_mudata(mdata)
+    >>> model = mf.SCMNMF(mdata, n_clusters=4, n_factors=6)
+    >>> model.train()
+    >>> model.get_latent_representation().shape, model.get_loadings("rna").shape
+    ((200, 6), (100, 6))
+    """
+
+    _module_cls = Factorization
+    _require_counts = False
+    _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_", "pass_history_", "evidence_")
+
+    def __init__(
+        self,
+        mdata: Data,
+        *,
+        n_clusters: int | None = None,
+        n_factors: int = 25,
+        modality_weights: Mapping[str, float] | None = None,
+        loading_sparsity: float | Mapping[str, float] = 0.1,
+        score_sparsity: float = 0.1,
+        cluster_weight: float = 0.5,
+        graph_weight: float = 0.5,
+        n_neighbors: int = 15,
+        random_state: int = 0,
+    ) -> None:
+        super().__init__(mdata)
+        options = Options(
+            n_clusters=n_clusters,
+            n_factors=n_factors,
+            modality_weights=None
+            if modality_weights is None
+            else by_modality("modality_weights", modality_weights, self.study),
+            loading_sparsity=by_modality("loading_sparsity", loading_sparsity, self.study),
+            score_sparsity=score_sparsity,
+            cluster_weight=cluster_weight,
+            graph_weight=graph_weight,
+            n_neighbors=n_neighbors,
+            random_state=random_state,
+        )
+        options.check_fits(self.study, self.study.n_cells)
+        self.init_params_ = {name: x.item() if isinstance(x, np.generic) else x for name, x in asdict(options).items()}
+        self._model_summary_string = f"n_factors: {n_factors}, n_clusters: {n_clusters or 'from the data'}"
+
+    def _initialize(self, *args: Any, **kwargs: Any) -> None:
+        super()._initialize(*args, **kwargs)
+        self.train_params_: dict[str, Any] = {}
+        self.pass_history_: pd.DataFrame | None = None
+        self.evidence_: pd.DataFrame | None = None
+        # W and B of the model's own cells, and of a query while it is in use: one solve gives both.
+        self._fitted: WeakKeyDictionary[Study, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+
+    def train(
+        self,
+        *,
+        max_iter: int = 200,
+        tol: float = 1e-5,
+        n_restarts: int = 1,
+        sample_size: int = 20_000,
+        n_passes: int = 1,
+        accelerator: str = "auto",
+        distributed: bool = False,
+        progress_bar: bool = True,
+    ) -> None:
+        """Fit the model from the start. An interrupt after the first sweep leaves it usable.
+
+        Parameters
+        ----------
+        max_iter
+            The most sweeps over all variables.
+        tol
+            Stop when the objective falls by less than this share of itself a sweep.
+        n_restarts
+            Above 1, start from the consensus of this many factorisations from random starts, and report
+            each factor's :attr:`factor_stability`. Otherwise the start is deterministic.
+        sample_size
+            The most cells that are held in memory and joined to each other in the graph. Further cells are
+            streamed, and joined to their neighbours among these.
+        n_passes
+            Where cells are streamed, the number of passes over all of them that refine H and F.
+        accelerator
+            ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
+        distributed
+            Share the streamed cells among the processes of the default ``torch.distributed`` group. Every process
+            makes this call on the same data, and ends with the same model.
+        progress_bar
+            Whether to show progress.
+        """
+        study, device = self._begin_training(), resolve_device(accelerator)
+        options = Options(**self.init_params_)
+        schedule = Schedule(max_iter, tol, n_restarts, sample_size, n_passes, progress_bar)
+        options.check_fits(study, min(sample_size, study.n_cells))
+        params = storable({name: value for name, value in asdict(schedule).items() if name != "progress_bar"})
+        ranks = Ranks.joined((study.fingerprint, self.init_params_, params)) if distributed else Ranks()
+        module = Factorization(study.kinds, study.is_counts, options.n_neighbors).to(device)
+        report = training.train(module, study, options, schedule, ranks)
+
+        self.module, self.train_params_, self.evidence_ = module, params, report.evidence
+        self.history_ = {name: column.to_frame() for name, column in pd.DataFrame(report.sweeps).items()}
+        self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
+        self._fitted = WeakKeyDictionary({} if report.fitted is None else {study: report.fitted})
+        self.is_trained_ = True
+
+    @property
+    def n_clusters(self) -> int:
+        """The number of clusters."""
+        self._require_trained()
+        return len(self.module.profiles)
+
+    @property
+    def modality_weights(self) -> dict[str, float]:
+        """Each modality's share of the signal that was factorised."""
+        self._require_trained()
+        return dict(zip(self.module.names, self.module.preparation.shares.tolist(), strict=True))
+
+    @property
+    def variance_explained(self) -> pd.DataFrame:
+        """Factors by modalities: shares of variance, whose columns sum to each modality's R squared."""
+        self._require_trained()
+        return self._by_factor(self.module.variance_explained.T, self.module.names).T
+
+    @property
+    def factor_stability(self) -> pd.Series | None:
+        """Each factor's mean correlation with its match in the restarts, or ``None`` where there were none."""
+        self._require_trained()
+        stability = self.module.stability
+        return self._by_factor(stability[None], ["stability"]).iloc[0] if len(stability) else None
+
+    @property
+    def cluster_profiles(self) -> pd.DataFrame:
+        """F: the scores of each cluster's ideal cell."""
+        self._require_trained()
+        return self._by_factor(self.module.profiles, self._cluster_names())
+
+    def get_loadings(self, modality: str) -> pd.DataFrame:
+        """Give a modality's H as features by factors, with zeros for the features that were not selected."""
+        self._require_trained()
+        name, kept = model_modality(self.schema, modality), self.module.preparation.features
+        parts = dict(zip(kept, self.module.loadings.split([len(each) for each in kept.values()], dim=1), strict=True))
+        names = self.schema.var_names[name]
+        return self._by_factor(
+            parts[name].new_zeros(len(names), len(parts[name])).index_copy_(0, kept[name], parts[name].T), names
+        )
+
+    def get_membership(
+        self,
+        mdata: Data | None = None,
+        *,
+        modalities: Modalities = None,
+        layer: Layer = None,
+        batch_key: str | None = None,
+    ) -> pd.DataFrame:
+        """Give B, cells by clusters, for the cells that :meth:`get_latent_representation` takes. Rows sum to one."""
+        self._require_trained()
+        study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        return pd.DataFrame(self._membership(study), index=study.user_names, columns=self._cluster_names())
+
+    get_imputed = get_imputed
+
+    def _estimator(
+        self, study: Study, name: str, features: np.ndarray, library_size: float | None
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        module, (scores, membership) = self.module, self._solve(study)
+        readout = module.readouts[module.names.index(name)]
+
+        def estimate(rows: np.ndarray) -> np.ndarray:
+            depth = module.depth(name, study.read(rows))
+            basis = torch.cat([scores[rows], membership[rows]], dim=1).T.to(depth)
+            return readout(basis, depth, torch.as_tensor(features, device=depth.device), library_size).numpy(force=True)
+
+        return estimate
+
+    def _membership(self, study: Study) -> np.ndarray:
+        """Give B in the user's order. A cell with no counts belongs to all clusters alike."""
+        return study.to_user_order(self._solve(study)[1].numpy(), fill=1 / self.n_clusters)
+
+    def _embed(self, study: Study) -> np.ndarray:
+        return self._solve(study)[0].numpy().copy()
+
+    def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        confidence, codes = self._solve(study)[1].max(1)
+        return codes.numpy(), confidence.clamp(max=1).numpy()
+
+    def _solve(self, study: Study) -> tuple[Tensor, Tensor]:
+        if study not in self._fitted:
+            preparation = self.module.preparation
+            if study.n_levels != tuple(map(len, self.schema.design.levels.values())):
+                preparation = preparation.adapted(study.sample(self.train_params_["sample_size"], seed=0))
+            self._fitted[study] = streaming.embed(self.module, preparation, study, Ranks())
+        return self._fitted[study]
+
+    def _cluster_names(self) -> list[str]:
+        return [str(cluster) for cluster in range(self.n_clusters)]
+
+    def _by_factor(self, values: Tensor, index: Any) -> pd.DataFrame:
+        return pd.DataFrame(values.numpy(force=True), index=index, columns=factor_names(values.shape[1]), copy=True)

@@ -1,0 +1,42 @@
+"""Factorisations from random starts: how well they agree, and their consensus."""
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mufacet._scmnmf.objective import Factors, Penalties
+from mufacet._scmnmf.solver import factorize
+from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.updates import TINY
+
+# With no clusters this is a slight ridge on W. It bounds the score of a factor whose features a cell did not measure.
+RIDGE = Penalties(clusters=1e-3)
+
+
+def restart(target: Target, n_factors: int, seed: int, number: int, *, tol: float, max_iter: int) -> Factors:
+    """Factorise from the random start with this number."""
+    start = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+    return factorize(target, n_factors, RIDGE, tol=tol, max_iter=max_iter, restart=start)
+
+
+def match(reference: Tensor, loadings: Tensor) -> tuple[Tensor, Tensor]:
+    """Pair factors one to one by correlation; give the loadings in the reference's order, and the correlations."""
+    first, second = (normalize(rows - rows.mean(1, keepdim=True)) for rows in (reference, loadings))
+    correlation = (first @ second.T).clamp(-1, 1)
+    rows, partners = linear_sum_assignment(correlation.numpy(force=True), maximize=True)
+    return loadings[partners], correlation[rows, partners]
+
+
+def agreement(reference: Tensor, runs: list[Tensor]) -> Tensor:
+    """Give each factor's mean correlation with its partners in the runs."""
+    return torch.stack([match(reference, run)[1] for run in runs]).mean(0)
+
+
+def consensus(runs: list[Tensor]) -> Tensor:
+    """Give the entrywise median of the matched loadings, in which a factor found by few runs has no say."""
+    centre = max(runs, key=lambda run: float(agreement(run, runs).mean()))
+    for _ in range(2):
+        centre = normalize(torch.stack([match(centre, run)[0] for run in runs]).median(0).values + TINY)
+    return centre

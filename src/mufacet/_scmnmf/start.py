@@ -1,0 +1,77 @@
+"""A deterministic start for the factors, found in a low-rank sketch of the data."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mufacet._core.reduction import orthonormal
+from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.updates import TINY, descend_rows
+
+OVERSAMPLING = 7
+N_POWER_STEPS = 4
+N_ROTATION_STEPS = 15
+N_SKETCH_SWEEPS = 30
+N_SKETCH_FEATURES = 2_048
+SKETCH_MOMENTUM = 0.8
+
+
+def start_factors(target: Target, n_factors: int, restart: int | None = None) -> tuple[Tensor, Tensor]:
+    """Give non-negative scores and unit loadings near a good optimum.
+
+    With ``restart``, the seed of a random start, each value leads to an optimum of its own.
+    """
+    basis, weights = sketch(target, n_factors + OVERSAMPLING)
+    if restart is None:
+        loadings = sparsest_rotation(normalize(weights[:n_factors])).clamp(min=0)
+    else:
+        mixing = torch.randn(n_factors, len(weights), generator=torch.Generator().manual_seed(restart))
+        loadings = (mixing.to(weights) @ weights).abs()
+    scores, loadings = _factorize_sketch(basis, weights, normalize(loadings))
+    loadings += TINY
+    lengths = loadings.norm(dim=1, keepdim=True)
+    return scores * lengths, loadings / lengths
+
+
+def sketch(target: Target, rank: int) -> tuple[Tensor, Tensor]:
+    """Approximate the target by ``basis.T @ weights``, a truncated SVD with feature means where nothing was measured."""
+    coverage, ones = target.coverage, target.ones
+    means = target.regress(ones)
+    gaps = replace(coverage, measured=1 - coverage.measured)
+
+    def collect(basis: Tensor) -> Tensor:
+        return target.collect(basis) + gaps.collect(basis, ones, means)
+
+    rank = min(rank, target.n_cells, target.n_features)
+    basis = torch.randn(rank, target.n_cells, generator=torch.Generator().manual_seed(0)).to(ones)
+    for _ in range(N_POWER_STEPS):
+        weights = collect(basis)
+        basis = orthonormal((target.project(weights) + gaps.project(weights, ones, means)).T).T
+    weights = collect(basis)
+    rotation = torch.linalg.eigh((weights @ weights.T).cpu()).eigenvectors.flip(1).T.to(basis)
+    return rotation @ basis, rotation @ weights
+
+
+def sparsest_rotation(directions: Tensor) -> Tensor:
+    """Rotate orthonormal rows to the greatest skewness, so that each is large in few entries and near zero elsewhere."""
+    rotated = directions * directions.pow(3).sum(1, keepdim=True).sign()
+    for _ in range(N_ROTATION_STEPS):
+        left, _, right = torch.linalg.svd((rotated.clamp(min=0).square_() @ directions.T).cpu())
+        rotated = (left @ right).to(directions) @ directions
+    return rotated
+
+
+def _factorize_sketch(basis: Tensor, weights: Tensor, loadings: Tensor) -> tuple[Tensor, Tensor]:
+    """Do the early sweeps on the sketch's strongest features, where they cost a fifth as much."""
+    strongest = weights.square().sum(0).topk(min(N_SKETCH_FEATURES, weights.shape[1])).indices
+    narrow = weights[:, strongest]
+    current = previous = loadings[:, strongest]
+    scores = basis.new_zeros(len(loadings), basis.shape[1])
+    for _ in range(N_SKETCH_SWEEPS):
+        ahead = torch.lerp(previous, current, 1 + SKETCH_MOMENTUM).clamp_(min=0)
+        scores = descend_rows(scores, ahead @ ahead.T, (ahead @ narrow.T) @ basis, 2)
+        previous, current = current, descend_rows(ahead, scores @ scores.T, (scores @ basis.T) @ narrow, 2)
+    loadings = torch.zeros_like(loadings).index_copy_(1, strongest, current)
+    return scores, descend_rows(loadings, scores @ scores.T, (scores @ basis.T) @ weights, 2)

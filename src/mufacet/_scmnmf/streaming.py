@@ -1,0 +1,58 @@
+"""Passes over all cells, a chunk at a time, in which each process reads only its own chunks."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import add
+
+import torch
+from torch import Tensor
+
+from mufacet._core.cells import Cells
+from mufacet._data.study import Study
+from mufacet._scmnmf.blocks import update_shared
+from mufacet._scmnmf.module import Factorization
+from mufacet._scmnmf.objective import Sums, objective_terms
+from mufacet._scmnmf.preparation import Preparation
+from mufacet._scmnmf.ranks import Ranks
+from mufacet._scmnmf.target import inner
+
+CHUNK_CELLS = 16_384
+# Reading the cells costs far more than a pass over H, so H is solved almost exactly each time.
+N_SHARED_PASSES = 20
+
+
+def own_chunks(study: Study, ranks: Ranks) -> Iterator[Cells]:
+    """Read this process's share of the cells, in chunks small enough that every process gets one."""
+    return study.chunks(min(CHUNK_CELLS, study.n_cells // ranks.size), shard=(ranks.rank, ranks.size))
+
+
+def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float]:
+    """Solve for every cell's W and B, then for H and F from their sums, and give the terms of the objective."""
+    groups = []
+
+    def summarize(cells: Cells) -> Sums:
+        target, points = module.preparation.transform(cells)
+        groups[:] = target.coverage.features
+        prior = module.prior(points)
+        factors = module.project(target, prior)
+        gap = factors.membership - prior.membership
+        return Sums.of(target, factors.scores, factors.membership, inner(gap, gap))
+
+    own = reduce(add, map(summarize, own_chunks(study, ranks)))
+    sums = Sums(**{name: ranks.add_up(part, module.loadings.device) for name, part in vars(own).items()})
+    penalties = module.penalties
+    module.loadings, module.profiles = update_shared(
+        sums, module.loadings, module.profiles, groups, penalties, N_SHARED_PASSES
+    )
+    return objective_terms(sums, module.loadings, module.profiles, groups, penalties)
+
+
+def embed(module: Factorization, preparation: Preparation, study: Study, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """Give W and B of all cells, on the host, in the study's order and in every process."""
+    scores = torch.zeros(study.n_cells, len(module.loadings))
+    membership = torch.zeros(study.n_cells, len(module.profiles))
+    for cells in own_chunks(study, ranks):
+        target, points = preparation.transform(cells)
+        factors = module.project(target, module.prior(points))
+        scores[cells.index], membership[cells.index] = factors.scores.T.cpu(), factors.membership.cpu()
+    return ranks.add_up(scores, module.loadings.device), ranks.add_up(membership, module.loadings.device)

@@ -1,0 +1,158 @@
+"""Training: the whole objective on a sample that fits in memory, then passes over any further cells."""
+
+import warnings
+from dataclasses import dataclass, field
+from itertools import islice
+
+import pandas as pd
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+from torch.nn.functional import one_hot
+from tqdm.auto import tqdm
+
+from mufacet._core.clustering import cut
+from mufacet._core.kmeans import group_means
+from mufacet._core.neighbors import neighbor_graph
+from mufacet._data.log import logger
+from mufacet._data.study import Study
+from mufacet._scmnmf import streaming
+from mufacet._scmnmf.blocks import ScoreBlock
+from mufacet._scmnmf.graph import Graph, choose_anchors
+from mufacet._scmnmf.module import Factorization
+from mufacet._scmnmf.objective import Factors
+from mufacet._scmnmf.options import Options, Schedule, check_rank
+from mufacet._scmnmf.projection import Prior
+from mufacet._scmnmf.ranks import Ranks
+from mufacet._scmnmf.restarts import RIDGE, agreement, consensus, restart
+from mufacet._scmnmf.solver import descend
+from mufacet._scmnmf.start import start_factors
+from mufacet._scmnmf.variance import variance_explained
+
+ANCHOR_SHARE = 0.5
+
+
+@dataclass
+class Report:
+    """What training leaves beside the module. ``fitted`` is W and B of all cells, unless they were not reached."""
+
+    sweeps: list[dict[str, float]] = field(default_factory=list)
+    passes: list[dict[str, float]] = field(default_factory=list)
+    evidence: pd.DataFrame | None = None
+    interrupted: bool = False
+    fitted: tuple[Tensor, Tensor] | None = None
+
+
+def train(module: Factorization, study: Study, options: Options, schedule: Schedule, ranks: Ranks) -> Report:
+    """Fit a module. Once the first sweep is done, an interrupt only cuts training short."""
+    report, fit = Report(), None
+    if ranks.rank == 0:
+        fit = SampleFit(module, study, options, schedule)
+        report.evidence = fit.evidence
+    is_sampled = study.n_cells > schedule.sample_size
+    try:
+        if fit:
+            fit.solve(report.sweeps)
+        if is_sampled:
+            ranks.copy_first(module)
+            for _ in tqdm(range(schedule.n_passes), "Passes", disable=not (fit and schedule.progress_bar), leave=False):
+                report.passes.append(_per_cell(streaming.refine(module, study, ranks), study.n_cells))
+    except KeyboardInterrupt:
+        # The other processes would wait for this one for ever.
+        if not report.sweeps or ranks.size > 1:
+            raise
+        report.interrupted = True
+        logger.warning("Training was interrupted after %d sweeps. The model is usable as it is.", len(report.sweeps))
+    if fit:
+        report.fitted = fit.finish()
+    ranks.copy_first(module)
+    report = ranks.from_first(report)
+    if is_sampled:
+        report.fitted = None if report.interrupted else streaming.embed(module, module.preparation, study, ranks)
+    membership = module.reference_membership.cpu() if report.fitted is None else report.fitted[1]
+    order = membership.argmax(1).bincount(minlength=membership.shape[1]).argsort(descending=True, stable=True)
+    module.reorder_clusters(order.to(module.profiles.device))
+    if report.fitted is not None:
+        report.fitted = report.fitted[0], membership[:, order]
+    return report
+
+
+class SampleFit:
+    """The fit to the cells in memory, which become the module's reference. Building it finds the start."""
+
+    def __init__(self, module: Factorization, study: Study, options: Options, schedule: Schedule) -> None:
+        self.module, self.schedule, seed = module, schedule, options.random_state
+        self.cells = study.sample(schedule.sample_size, seed)
+        shares = None if options.modality_weights is None else list(options.modality_weights.values())
+        self.target, points = module.preparation.fit_transform(self.cells, seed, shares)
+        check_rank(options.n_factors, self.target.n_cells, self.target.n_features)
+
+        first_cut = cut(points, options.n_clusters, seed)
+        labels = torch.as_tensor(first_cut.labels, device=points.device).long()
+        neighbors, _ = neighbor_graph(points, min(options.n_neighbors, len(points) - 1), seed)
+        confidence = points.new_tensor(first_cut.confidence)
+        self.graph = Graph(neighbors, choose_anchors(labels, neighbors, confidence, ANCHOR_SHARE))
+        self.evidence, module.reference = first_cut.evidence, points
+
+        self.runs: list[Tensor] = []
+        scores, loadings = self._start(options)
+        membership = one_hot(labels).to(scores)
+        self.factors = Factors(scores, loadings, membership, group_means(scores.T, labels, membership.shape[1])[0])
+        self._set_penalties(options)
+
+    def solve(self, history: list[dict[str, float]]) -> None:
+        """Descend on the whole objective, keeping the module and ``history`` at the last finished sweep."""
+        module, schedule = self.module, self.schedule
+        steps = descend(self.target, self.factors, module.penalties, self.graph, tol=schedule.tol)
+        with tqdm(desc="Sweeps", disable=not schedule.progress_bar, leave=False) as bar:
+            for factors, terms in islice(steps, schedule.max_iter):
+                module.loadings, module.profiles = factors.loadings, factors.profiles
+                module.reference_membership = factors.membership
+                history.append(_per_cell(terms, self.target.n_cells))
+                bar.update()
+        if len(history) == schedule.max_iter and schedule.tol > 0:
+            message = f"SCMNMF was still improving after max_iter={schedule.max_iter} sweeps. Raise max_iter or tol."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """Order the factors, learn the readouts, and give the sample's W and B as projecting it would."""
+        module, prior = self.module, Prior.certain(self.module.reference_membership)
+        explained = variance_explained(self.target, module.project(self.target, prior).scores, module.loadings)
+        order = explained.sum(1).argsort(descending=True, stable=True)
+        module.loadings, module.profiles = module.loadings[order], module.profiles[:, order]
+        module.variance_explained = explained[order]
+        if self.runs:
+            module.stability = agreement(module.loadings, self.runs)
+        # Coordinate descent follows the order of the factors, so the scores are found again in the final one.
+        factors = module.project(self.target, prior)
+        module.fit_readouts(self.cells, factors)
+        return factors.scores.T.contiguous().cpu(), factors.membership.cpu()
+
+    def _start(self, options: Options) -> tuple[Tensor, Tensor]:
+        target, schedule = self.target, self.schedule
+        if schedule.n_restarts == 1:
+            return start_factors(target, options.n_factors)
+        for number in tqdm(range(schedule.n_restarts), "Restarts", disable=not schedule.progress_bar, leave=False):
+            run = restart(
+                target, options.n_factors, options.random_state, number, tol=schedule.tol, max_iter=schedule.max_iter
+            )
+            self.runs.append(run.loadings)
+        loadings = consensus(self.runs)
+        scores = ScoreBlock(target, loadings, RIDGE).update(
+            torch.zeros_like(run.scores), run.membership, run.profiles, 30
+        )
+        return scores, loadings
+
+    def _set_penalties(self, options: Options) -> None:
+        """Turn each sparsity, given in standard errors of the entries that it thresholds, into a fixed weight."""
+        module, factors = self.module, self.factors
+        noise = module.preparation.per_feature(module.preparation.noise)
+        sparsity = module.preparation.per_feature(noise.new_tensor(list(options.loading_sparsity.values())))
+        module.loading_penalty = 2 * sparsity * noise * (factors.scores.square().mean() / self.target.n_cells).sqrt()
+        score_noise = float((factors.loadings * noise).square().sum(1).mean().sqrt())
+        weights = [2 * options.score_sparsity * score_noise, options.cluster_weight, options.graph_weight]
+        module.weights = noise.new_tensor(weights)
+
+
+def _per_cell(terms: dict[str, float], n_cells: int) -> dict[str, float]:
+    return {name: value / n_cells for name, value in terms.items()}

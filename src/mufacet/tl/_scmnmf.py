@@ -1,0 +1,151 @@
+from collections.abc import Mapping, Sequence
+
+from mufacet import _keys
+from mufacet._data.counts import Layer
+from mufacet._data.layers import write_varm
+from mufacet._data.log import timed
+from mufacet._data.lookup import Data
+from mufacet._data.model_results import write_model_results
+from mufacet._data.results import check_writable, write_embedding
+from mufacet._data.sources import Modalities
+from mufacet._scmnmf.model import SCMNMF
+
+
+def scmnmf(
+    mdata: Data,
+    *,
+    n_clusters: int | None = None,
+    n_factors: int = 25,
+    model: SCMNMF | None = None,
+    modalities: Modalities = None,
+    layer: Layer = None,
+    batch_key: str | None = None,
+    categorical_covariate_keys: Sequence[str] | None = None,
+    continuous_covariate_keys: Sequence[str] | None = None,
+    modality_weights: Mapping[str, float] | None = None,
+    loading_sparsity: float | Mapping[str, float] = 0.1,
+    score_sparsity: float = 0.1,
+    cluster_weight: float = 0.5,
+    graph_weight: float = 0.5,
+    n_neighbors: int = 15,
+    max_iter: int = 200,
+    tol: float = 1e-5,
+    n_restarts: int = 1,
+    sample_size: int = 20_000,
+    n_passes: int = 1,
+    accelerator: str = "auto",
+    distributed: bool = False,
+    progress_bar: bool = True,
+    random_state: int = 0,
+    key_added: str = _keys.SCMNMF,
+) -> SCMNMF:
+    """Find non-negative factors and clusters that all modalities share (scMNMF; Qiu et al., 2024).
+
+    Parameters
+    ----------
+    mdata
+        A MuData or AnnData of counts or non-negative normalised values, in any number of modalities.
+    n_clusters
+        The number of clusters. By default it is chosen from the data.
+    n_factors
+        The number of factors; :func:`~mufacet.tl.select_rank` helps to choose it.
+    model
+        A trained model, onto whose fixed loadings these cells are projected. Nothing is trained, so the settings
+        of the objective and of training are the model's own.
+    modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
+        What to factorise and which effects to remove, as in :meth:`mufacet.SCMNMF.setup_mudata`.
+    modality_weights, loading_sparsity, score_sparsity, cluster_weight, graph_weight, n_neighbors
+        The weights of the objective, as in :class:`mufacet.SCMNMF`. Each penalty can be zero.
+    max_iter, tol, n_restarts, sample_size, n_passes, accelerator, distributed, progress_bar
+        How to train, as in :meth:`mufacet.SCMNMF.train`. ``n_restarts`` above 1 asks for a consensus.
+    random_state
+        The seed of the first clustering, the sample and any restarts.
+    key_added
+        The name of the results, which replace earlier ones whole.
+
+    Returns
+    -------
+    The model. With the default key it writes:
+
+    ``obsm["X_scmnmf"]``
+        W, cells by factors, with the factors in order of variance explained.
+    ``obsm["scmnmf_membership"]``
+        B, cells by clusters; each row sums to one.
+    ``obs["scmnmf"]``, ``obs["scmnmf_confidence"]``
+        The cluster of each cell's largest membership, and that membership.
+    ``mdata[modality].varm["scmnmf"]``
+        H transposed, features by factors; zero for features that were not selected.
+    ``uns["scmnmf"]``
+        ``params``, ``n_clusters``, ``history``, ``modality_weights``, ``variance_explained`` and
+        ``cluster_profiles`` (F); where they apply, ``n_clusters_evidence``, ``factor_stability``,
+        ``pass_history`` and a query's ``coverage``.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=6)
+    >>> mdata.obsm["X_scmnmf"].shape, mdata["rna"].varm["scmnmf"].shape
+    ((200, 6), (100, 6))
+    """
+    check_writable(mdata, key_added)
+    mapped = model is not None
+    with timed("tl.scmnmf") as written:
+        if model is None:
+            SCMNMF.setup_mudata(
+                mdata,
+                modalities=modalities,
+                layer=layer,
+                batch_key=batch_key,
+                categorical_covariate_keys=categorical_covariate_keys,
+                continuous_covariate_keys=continuous_covariate_keys,
+            )
+            model = SCMNMF(
+                mdata,
+                n_clusters=n_clusters,
+                n_factors=n_factors,
+                modality_weights=modality_weights,
+                loading_sparsity=loading_sparsity,
+                score_sparsity=score_sparsity,
+                cluster_weight=cluster_weight,
+                graph_weight=graph_weight,
+                n_neighbors=n_neighbors,
+                random_state=random_state,
+            )
+            model.train(
+                max_iter=max_iter,
+                tol=tol,
+                n_restarts=n_restarts,
+                sample_size=sample_size,
+                n_passes=n_passes,
+                accelerator=accelerator,
+                distributed=distributed,
+                progress_bar=progress_bar,
+            )
+            study = model.study
+        else:
+            SCMNMF._check_model(model)
+            if n_clusters not in (None, model.n_clusters):
+                raise ValueError(
+                    f"n_clusters={n_clusters}, but `model` has {model.n_clusters} clusters and is not trained again. "
+                    "Leave out one of the two."
+                )
+            study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+
+        params = {**model.registry_["setup_args"], **model.init_params_, **model.train_params_, "mapped": mapped}
+        stability = model.factor_stability
+        extra = {
+            "modality_weights": model.modality_weights,
+            "variance_explained": model.variance_explained,
+            "cluster_profiles": model.cluster_profiles,
+            "n_clusters_evidence": model.evidence_,
+            "factor_stability": None if stability is None else stability.to_numpy(),
+            "pass_history": model.pass_history_,
+        }
+        written += write_model_results(
+            mdata, model, study, key_added=key_added, params=params, mapped=mapped, extra=extra
+        )
+        written += write_embedding(mdata, _keys.membership(key_added), model._membership(study))
+        for name in study.present:
+            written += write_varm(mdata, study, name, key_added, model.get_loadings(name).to_numpy())
+    return model
