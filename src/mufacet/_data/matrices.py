@@ -89,12 +89,19 @@ class RowReader:
         return self.n_values * self.n_rows // matrix.shape[0] * len(self.columns) // matrix.shape[1]
 
     @cached_property
-    def block_rows(self) -> int:
-        """The number of rows that hold a bounded number of values."""
+    def unit_rows(self) -> int:
+        """The number of rows that cost no more to read than one of them."""
         matrix = self.fetch()
-        rows = max(1, limits.BLOCK_VALUES * matrix.shape[0] // max(1, self.n_values))
-        # Any part of a dask block costs as much as the whole.
-        return max(1, rows // matrix.chunksize[0]) * matrix.chunksize[0] if _is_dask(matrix) else rows
+        if _is_dask(matrix):
+            return matrix.chunksize[0]
+        values = _values(matrix)
+        return 1 if self.seekable else max(1, values.chunks[0] * matrix.shape[0] // max(1, values.shape[0]))
+
+    @cached_property
+    def block_rows(self) -> int:
+        """The number of rows, in whole units, that hold a bounded number of values."""
+        rows = limits.BLOCK_VALUES * self.fetch().shape[0] // max(1, self.n_values)
+        return max(1, rows // self.unit_rows) * self.unit_rows
 
     def require_resident(self, modality: str, reason: str) -> None:
         """Refuse a matrix on disk that cannot be streamed, unless it fits in memory while being rearranged."""
@@ -130,7 +137,12 @@ class RowReader:
         return result if present.all() else spread_rows(result, present)
 
     def _blocks(self, matrix: Any, ascending: np.ndarray) -> Iterator[Any]:
-        for rows in np.split(ascending, np.flatnonzero(np.diff(ascending // self.block_rows)) + 1):
+        breaks = np.diff(ascending // self.block_rows) > 0
+        gaps = np.diff(ascending) > max(self.unit_rows, 64)
+        # Runs with wide gaps between them are read one by one, unless they are so short that seeking rows is better.
+        if not self.seekable or np.count_nonzero(gaps) * 8 < len(ascending):
+            breaks |= gaps
+        for rows in np.split(ascending, np.flatnonzero(breaks) + 1):
             start, stop = int(rows[0]), int(rows[-1]) + 1
             # One seek costs about as much as reading this many values.
             if self.seekable and len(rows) * 2**15 < (stop - start) * self.n_values / matrix.shape[0]:

@@ -180,7 +180,8 @@ class Study:
         order = self._storage_order
         if shuffle_seed is not None:
             rng = np.random.default_rng(shuffle_seed)
-            run = 1 if self.in_memory else max(1, size // _RUNS_PER_CHUNK)
+            unit = max((reader.unit_rows for reader, _ in self._on_disk), default=0)
+            run = max(1, size // _RUNS_PER_CHUNK // unit) * unit if unit else 1
             shuffled = (rng.permutation(-(-self.n_cells // run))[:, None] * run + np.arange(run)).ravel()
             order = order[shuffled[shuffled < self.n_cells]]
         # Even chunks leave no last one of a single cell.

@@ -1,0 +1,71 @@
+"""Opening a file with all its matrices left on disk."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import h5py
+import zarr
+from anndata import AnnData
+from anndata.experimental import read_elem_lazy
+from anndata.io import read_elem
+from mudata import MuData
+
+_BLOCK_ROWS = 1024
+_SLOTS = ("obs", "var", "uns", "obsm", "varm", "obsp", "varp")
+
+
+def read_backed(path: str | os.PathLike[str]) -> MuData | AnnData:
+    """Open a ``.h5mu``, ``.h5ad`` or zarr store with ``X``, the layers and ``raw`` left on disk.
+
+    ``mudata.read_h5mu(path, backed=True)`` works with mufacet too, but it loads every layer and has no
+    counterpart for zarr.
+
+    Parameters
+    ----------
+    path
+        The file or store. It is only read: write results to another path, because the object reads from this one.
+
+    Returns
+    -------
+    A MuData or AnnData whose matrices are dask arrays, and whose annotations are in memory.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import mufacet as mf
+    >>> path = pathlib.Path(tempfile.mkdtemp()) / "cells.h5mu"
+    >>> mf.datasets.simulate(100, n_genes=50, n_peaks=0).write(path)
+    >>> mf.read_backed(path)["rna"].X
+    dask.array<...shape=(100, 50)...>
+    """
+    path = Path(path).expanduser().resolve()
+    root = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
+    if "mod" in root:
+        order = root["mod"].attrs.get("mod-order", list(root["mod"]))
+        modalities = {name: _read_modality(root["mod"][name]) for name in order}
+        slots = _read_slots(root, (*_SLOTS, "obsmap", "varmap"))
+        data = MuData(modalities, **slots, axis=int(root.attrs.get("axis", 0)))
+    elif "obs" in root:
+        data = _read_modality(root)
+    else:
+        raise ValueError(f"{path} holds neither a MuData nor an AnnData. Read a 10x file with muon.read_10x_h5.")
+    # While a file is open, HDF5 refuses a write that would destroy it.
+    data._source_file = root
+    return data
+
+
+def _read_modality(group: Any) -> AnnData:
+    layers = {name: _lazy(group["layers"][name]) for name in group.get("layers", [])}
+    raw = {"X": _lazy(group["raw/X"]), "var": read_elem(group["raw/var"])} if "raw/X" in group else None
+    has_x = "X" in group and group["X"].attrs.get("encoding-type") != "null"
+    return AnnData(_lazy(group["X"]) if has_x else None, layers=layers, raw=raw, **_read_slots(group, _SLOTS))
+
+
+def _read_slots(group: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: read_elem(group[name]) for name in names if name in group}
+
+
+def _lazy(element: Any) -> Any:
+    by_column = element.attrs.get("encoding-type") == "csc_matrix"
+    return read_elem_lazy(element, chunks=(-1, _BLOCK_ROWS) if by_column else (_BLOCK_ROWS, -1))

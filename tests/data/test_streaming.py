@@ -1,0 +1,110 @@
+"""Samples and chunks, from memory and from disk."""
+
+import tracemalloc
+
+import anndata as ad
+import mudata as md
+import numpy as np
+import pytest
+
+import mufacet as mf
+from mufacet._data import limits
+from mufacet._data.prefetch import read_ahead
+from mufacet._data.reading import read_study
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def mosaic(mdata):
+    rng = np.random.default_rng(0)
+    kept = {"rna": 100, "atac": 110, "adt": 3}
+    data = md.MuData({name: mdata[name][rng.permutation(mdata.n_obs)[:n]].copy() for name, n in kept.items()})
+    data.obs["batch"] = ["rare", *["common"] * (data.n_obs - 1)]
+    return data
+
+
+@pytest.fixture(params=["memory", "h5mu", "zarr"])
+def study(request, mosaic, tmp_path, streaming):
+    data = mosaic
+    if request.param == "h5mu":
+        mosaic.write(tmp_path / "cells.h5mu")
+        data = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
+    elif request.param == "zarr":
+        mosaic.write_zarr(tmp_path / "cells.zarr")
+        data = mf.read_backed(tmp_path / "cells.zarr")
+    study = read_study(data, batch_key="batch")
+    assert study.in_memory == (request.param == "memory")
+    return study
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_chunks_hold_every_cell_once(study, mosaic, seed):
+    whole = read_study(mosaic, batch_key="batch").sample(1000, 0)
+    chunks = list(study.chunks(32, shuffle_seed=seed))
+    assert sorted(np.concatenate([chunk.index for chunk in chunks])) == list(range(study.n_cells))
+    for chunk in chunks:
+        assert 1 < len(chunk) <= 32
+        expected = whole.take(chunk.index)
+        np.testing.assert_array_equal(chunk.groups, expected.groups)
+        for name, counts in chunk.counts.items():
+            np.testing.assert_array_equal(counts.matrix.toarray(), expected.counts[name].matrix.toarray())
+            np.testing.assert_array_equal(counts.panel, expected.counts[name].panel)
+
+
+def test_shuffling_is_seeded_and_shards_divide_the_chunks(study):
+    def order(seed, shard=(0, 1)):
+        return [chunk.index.tolist() for chunk in study.chunks(32, shuffle_seed=seed, shard=shard)]
+
+    assert order(1) != order(2)
+    assert order(1, (1, 2)) == order(1)[1::2]
+
+
+def test_a_sample_has_every_batch_and_modality(study):
+    for seed in range(3):
+        sample = study.sample(12, seed)
+        assert len(sample) == 12
+        assert (np.diff(sample.index) > 0).all()
+        assert set(sample.groups[:, 0]) == {0, 1}
+        assert all(counts.measured.any() for counts in sample.counts.values())
+
+
+def test_a_view_of_a_backed_file_is_streamed_but_cannot_hold_results(mdata, tmp_path, streaming, dense):
+    mdata["rna"].write(tmp_path / "rna.h5ad")
+    view = ad.read_h5ad(tmp_path / "rna.h5ad", backed="r")[::3, 10:]
+    study = read_study(view)
+    assert not study.in_memory
+    np.testing.assert_array_equal(dense(study, "rna"), mdata["rna"].X[::3, 10:].toarray())
+    with pytest.raises(ValueError, match="view of a backed file"):
+        mf.tl.scmnmf(view)
+
+
+def test_a_file_is_never_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
+    monkeypatch.setattr(limits, "BLOCK_VALUES", 20_000)
+    x = mf.datasets.simulate(500, n_genes=1000, n_peaks=0, n_proteins=0, depth=5)["rna"].X[np.arange(8000) % 500]
+    md.MuData({"rna": ad.AnnData(x)}).write(tmp_path / "cells.h5mu")
+    backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
+    tracemalloc.start()
+    total = sum(chunk.counts["rna"].matrix.nnz for chunk in read_study(backed).chunks(200, shuffle_seed=0))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert total == x.nnz
+    assert peak < (x.data.nbytes + x.indices.nbytes) / 3
+
+
+def test_a_file_in_use_cannot_be_overwritten(mdata, tmp_path):
+    mdata.write(tmp_path / "cells.h5mu")
+    lazy = mf.read_backed(tmp_path / "cells.h5mu")
+    assert list(lazy.obs["cell_type"]) == list(mdata.obs["cell_type"])
+    with pytest.raises(OSError, match="already open"):
+        lazy.write(tmp_path / "cells.h5mu")
+    lazy.write(tmp_path / "other.h5mu")
+    assert (md.read_h5mu(tmp_path / "other.h5mu")["rna"].X != mdata["rna"].X).nnz == 0
+
+
+def test_reading_ahead_keeps_the_order_and_passes_errors_on():
+    pieces = read_ahead(lambda n: 6 // n, [3, 2, 0, 1])
+    assert [next(pieces), next(pieces)] == [2, 3]
+    with pytest.raises(ZeroDivisionError):
+        next(pieces)
