@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 from mufacet import _keys
 from mufacet._core.devices import resolve_device
 from mufacet._data.counts import Layer
+from mufacet._data.imputation import check_library_size, estimate_table, table_columns
 from mufacet._data.log import listing
 from mufacet._data.lookup import Data, as_list, find_obs_column
 from mufacet._data.persistence import load_model, save_model
@@ -181,6 +182,45 @@ class MultiomeModel(ManagerlessModel):
             table[column], table[_keys.confidence(column)] = reference.transfer(column, study, embedding, n_neighbors)
         return pd.DataFrame(table, index=study.user_names)
 
+    def get_imputed(
+        self,
+        modality: str,
+        *,
+        mdata: Data | None = None,
+        features: str | Sequence[str] | None = None,
+        library_size: float | None = None,
+        modalities: Modalities = None,
+        layer: Layer = None,
+        batch_key: str | None = None,
+    ) -> pd.DataFrame:
+        """Estimate a modality in every cell, whether or not it was measured there.
+
+        Parameters
+        ----------
+        modality
+            One of the model's modalities.
+        mdata
+            New cells, as for :meth:`get_latent_representation`.
+        features
+            The names of the features to give. By default all, also those left out of training.
+        library_size
+            The total count to scale each cell to. By default its own, or a typical one where it lacks the modality.
+        modalities, layer, batch_key
+            Which modalities of ``mdata`` to use, and where its counts and batches are, if that is not evident.
+
+        Returns
+        -------
+        Cells by features: expected counts for RNA and ADT, and the probability of a fragment for ATAC.
+        """
+        self._require_trained()
+        check_library_size(library_size)
+        study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        name = study.resolve(modality)
+        columns = table_columns(study, name, features)
+        return estimate_table(
+            study, study.var_names[name][columns], self._estimator(study, name, columns, library_size)
+        )
+
     def save(
         self,
         dir_path: str | os.PathLike[str],
@@ -250,6 +290,12 @@ class MultiomeModel(ManagerlessModel):
     @abstractmethod
     def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the cluster code of each of a study's cells, and the confidence in it."""
+
+    @abstractmethod
+    def _estimator(
+        self, study: Study, name: str, features: np.ndarray, library_size: float | None
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """Give a function from rows of a study to float32 estimates of some features of a modality."""
 
     @classmethod
     def _check_model(cls, model: object) -> None:

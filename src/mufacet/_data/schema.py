@@ -8,6 +8,8 @@ import pandas as pd
 
 from mufacet._core.cells import Kind
 from mufacet._data.design import Design
+from mufacet._data.kinds import resolve_name
+from mufacet._data.log import listing
 
 _ID_COLUMNS = ("gene_ids", "gene_id", "ensembl_id", "feature_id")
 
@@ -72,6 +74,13 @@ class Schema:
     def kinds(self) -> dict[str, Kind]:
         """The kind of each modality."""
         return {name: features.kind for name, features in self.features.items()}
+
+    def resolve(self, modality: str) -> str:
+        """Give the model's name for a modality, which may be asked for by any usual name of its kind."""
+        name = resolve_name(modality, self.kinds)
+        if name is None:
+            raise ValueError(f"Unknown modality {modality!r}. The model has {listing(self.features)}.")
+        return name
 
     def to_json(self) -> dict[str, Any]:
         """Give the saved form."""

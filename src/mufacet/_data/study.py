@@ -12,8 +12,6 @@ import pandas as pd
 from mufacet._core.cells import Cells, Counts, Kind
 from mufacet._data import limits
 from mufacet._data.assay import Assay, storage_order
-from mufacet._data.kinds import resolve_name
-from mufacet._data.log import listing
 from mufacet._data.lookup import Data, modalities_of
 from mufacet._data.matrices import BYTES_PER_VALUE, RowReader
 from mufacet._data.prefetch import read_ahead
@@ -99,10 +97,7 @@ class Study:
     def resolve(self, modality: str) -> str:
         """Give the study's name for a modality, which may be asked for by any usual name of its kind."""
         holders = {assay.place.holder: name for name, assay in self.assays.items() if assay.place is not None}
-        name = resolve_name(modality, self.kinds) or holders.get(modality)
-        if name is None:
-            raise ValueError(f"Unknown modality {modality!r}. The model has {listing(self.kinds)}.")
-        return name
+        return self.schema.resolve(modality if modality in self.assays else holders.get(modality, modality))
 
     def describes(self, data: Data) -> bool:
         """Tell whether an object still has the cells and features, in the same order, that were read from it."""
@@ -151,8 +146,10 @@ class Study:
         counts = {}
         for name, assay in self.assays.items():
             features = self.schema.features[name]
-            matrix = assay.read(None if everything else rows)
-            counts[name] = Counts(matrix, features.kind, assay.panel[rows], assay.panels, features.preferred)
+            matrix, panel = assay.read(None if everything else rows), assay.panel[rows]
+            counts[name] = Counts(
+                matrix, features.kind, panel, assay.panels, features.preferred, not features.is_counts
+            )
         return Cells(rows, counts, self.groups[rows], self.n_levels, self.covariates[rows])
 
     def sample(self, size: int, seed: int) -> Cells:
@@ -177,7 +174,7 @@ class Study:
         """
         if size < 1:
             raise ValueError(f"A chunk needs at least one cell, not {size}.")
-        order = self._storage_order
+        order = self.storage_order
         if shuffle_seed is not None:
             rng = np.random.default_rng(shuffle_seed)
             unit = max((reader.unit_rows for reader, _ in self._on_disk), default=0)
@@ -200,7 +197,8 @@ class Study:
         ]
 
     @cached_property
-    def _storage_order(self) -> np.ndarray:
+    def storage_order(self) -> np.ndarray:
+        """The rows in the order in which they are quickest to read."""
         return np.arange(self.n_cells) if self.in_memory else storage_order(self._on_disk)
 
 
