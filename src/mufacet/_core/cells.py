@@ -17,7 +17,7 @@ class Counts:
     ``matrix`` is canonical float32 CSR over all the modality's features. ``panels`` (panels by features,
     boolean) lists the sets of features that were measured together, and ``panel`` gives each cell's set,
     or -1, with an empty row, where the cell lacks the modality or has no counts in it. ``preferred`` is
-    the user's own choice of features, if there is one.
+    the user's own choice of features, if there is one. ``normalized`` marks values that are not counts.
     """
 
     matrix: csr_matrix
@@ -25,6 +25,7 @@ class Counts:
     panel: np.ndarray
     panels: np.ndarray
     preferred: np.ndarray | None = None
+    normalized: bool = False
 
     @classmethod
     def complete(cls, matrix: csr_matrix, kind: Kind) -> Self:

@@ -15,14 +15,18 @@ from .reduction import Reduction
 
 N_DONORS = 4_096
 N_NEIGHBOURS = 10
-RELIABILITY_FLOOR = 0.02
+RELIABILITY_FLOOR = 0.05
+# An antibody panel is chosen to tell types apart, so it packs them into few components.
+WORTH = {"adt": 4}
 
 
-def component_weights(reduction: Reduction) -> Tensor:
+def component_weights(reduction: Reduction, kind: Kind, share: float | None = None) -> Tensor:
     """Give the variance that each of a modality's components gets in the joint space, up to a common factor."""
     reliability = reduction.reliability.clamp_min(RELIABILITY_FLOOR)
     within = (reduction.variances / reduction.noise).sqrt() * reliability
-    return within / within.sum() * reliability.pow(4).sum()
+    if share is None:
+        share = float(reliability.pow(4).sum()) * WORTH.get(kind, 1)
+    return within / within.sum() * share
 
 
 class JointReduction(Fitted):
@@ -54,15 +58,23 @@ class JointReduction(Fitted):
         shares = (float(part.square().sum()) for part in self.weights.split(self.widths))
         return dict(zip(self.names, shares, strict=True))
 
-    def fit_transform(self, cells: Cells, seed: int) -> Tensor:
-        """Learn the components, weights and batch effects, and give the cells' positions."""
-        points = self.fit_uncorrected(cells, seed)
+    def fit_transform(self, cells: Cells, seed: int, shares: dict[str, float] | None = None) -> Tensor:
+        """Learn the components, weights and batch effects, and give the cells' positions.
+
+        ``shares`` sets every modality's weight, in place of the learned ones.
+        """
+        points = self.fit_uncorrected(cells, seed, shares)
         return points - self.offsets(points, cells)
 
-    def fit_uncorrected(self, cells: Cells, seed: int) -> Tensor:
+    def fit_uncorrected(self, cells: Cells, seed: int, shares: dict[str, float] | None = None) -> Tensor:
         """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them."""
         scores = [reduction.fit_transform(cells.counts[name], seed) for name, reduction in self.reductions.items()]
-        variances = torch.cat([component_weights(reduction) for reduction in self.reductions.values()])
+        variances = torch.cat(
+            [
+                component_weights(reduction, cells.counts[name].kind, shares[name] if shares else None)
+                for name, reduction in self.reductions.items()
+            ]
+        )
         self.weights = (variances / variances.sum()).sqrt()
         points, measured = torch.cat(scores, dim=1) * self.weights, self._measured(cells)
         if len(self.names) > 1:
@@ -104,7 +116,9 @@ class JointReduction(Fitted):
     def uncorrected(self, cells: Cells) -> Tensor:
         """Give the cells' positions with the batch effects still in them."""
         scores = [
-            reduction.transform(cells.counts[name]) if name in cells.counts else self.weights.new_zeros(len(cells), width)
+            reduction.transform(cells.counts[name])
+            if name in cells.counts
+            else self.weights.new_zeros(len(cells), width)
             for (name, reduction), width in zip(self.reductions.items(), self.widths, strict=True)
         ]
         return self._filled(torch.cat(scores, dim=1) * self.weights, self._measured(cells))

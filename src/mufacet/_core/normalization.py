@@ -13,7 +13,7 @@ from .fitted import Fitted
 from .sparse import column_sums, per_entry, row_sums, with_values
 
 # Each feature is divided by its standard deviation to this power.
-SCALING_POWER = {"rna": 0.75, "atac": 1.0, "adt": 0.5, "other": 0.5}
+SCALING_POWER = {"rna": 0.6, "atac": 1.0, "adt": 0.25, "other": 0.5}
 
 
 def panel_share(counts: Counts, weights: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -77,6 +77,8 @@ class Normalizer(Fitted):
     def _stabilized(self, counts: Counts) -> csr_matrix:
         matrix = counts.matrix
         kept = matrix if len(self.features) == matrix.shape[1] else matrix[:, self.features.numpy(force=True)]
+        if counts.normalized:
+            return kept
         if counts.kind == "atac":
             return with_values(kept, per_entry(kept, np.maximum(np.diff(matrix.indptr), 1) ** -0.5))
         if counts.kind == "adt":

@@ -63,7 +63,7 @@ class Reduction(Fitted):
         device = self.mean.device
         values = self.normalizer.fit_transform(counts)
         features = self.normalizer.features.numpy(force=True)
-        mean, _ = feature_moments(counts, values, features)
+        mean, square = feature_moments(counts, values, features)
         self.mean = torch.as_tensor(mean, dtype=torch.float32, device=device)
         centred = _Centred(values, counts, features, self.mean)
         n_cells, n_features = int(counts.measured.sum()), len(features)
@@ -87,9 +87,19 @@ class Reduction(Fitted):
 
         scores = centred.times(self.loadings)
         self.variances = (scores.square().sum(0) / n_cells).clamp_min(1e-12)
-        total = (centred.sum_of_squares() - float(centred.times(depth_axis).square().sum())) / n_cells
-        self.noise = self.mean.new_tensor(noise_variance(self.variances, total, n_cells, n_features))
-        self.reliability = spike_reliability(self.variances / self.noise, n_cells, n_features)
+        feature_variances = self.mean.new_tensor(np.maximum(square - mean**2, 1e-6 * square))
+        self.noise = self.mean.new_tensor(
+            noise_variance(self.variances, float(feature_variances.sum()), n_cells, n_features)
+        )
+        # Features differ in noise, so a component is judged by its summed squared correlations with them, for which
+        # the law of pure noise is known.
+        covariances = feature_side(scores) / n_cells
+        strength = (covariances.square() / feature_variances.clamp_min(1e-30)[:, None]).sum(0) / self.variances
+        self.reliability = spike_reliability(
+            strength / noise_variance(strength, n_features, n_cells, n_features), n_cells, n_features
+        )
+        if counts.kind == "atac":
+            self.reliability *= 1 - _share_following_depth(scores, counts)
         return self._completed(scores, counts, centred.panels)
 
     def transform(self, counts: Counts) -> Tensor:
@@ -110,6 +120,12 @@ class Reduction(Fitted):
         return scores / self.variances.sqrt()
 
 
+def _share_following_depth(scores: Tensor, counts: Counts) -> Tensor:
+    """Give each component's squared correlation with the log number of features detected."""
+    depth = scores.new_tensor(np.log(np.diff(counts.matrix.indptr)[counts.measured]))
+    return (normalize(depth - depth.mean(), dim=0, eps=1e-3) @ normalize(scores[counts.measured], dim=0)).square()
+
+
 class _Centred:
     """A sparse matrix less the feature means, with zeros where nothing was measured; never made dense."""
 
@@ -124,6 +140,3 @@ class _Centred:
 
     def transposed_times(self, dense: Tensor) -> Tensor:
         return self.matrix.T @ dense - self.means.T @ (self.members.T @ dense)
-
-    def sum_of_squares(self) -> float:
-        return max(float(self.matrix.values.square().sum() - self.members.sum(0) @ self.means.square().sum(1)), 0)

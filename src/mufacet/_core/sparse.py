@@ -31,7 +31,12 @@ class SparseMatrix:
             return dense.new_zeros((self.shape[0], dense.shape[1]))
         weights = self.values.to(dense.dtype)
         return embedding_bag(
-            self.columns, dense.contiguous(), self.offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+            self.columns,
+            dense.contiguous(),
+            self.offsets,
+            mode="sum",
+            per_sample_weights=weights,
+            include_last_offset=True,
         )
 
 
