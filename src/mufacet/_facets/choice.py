@@ -10,12 +10,12 @@ from .._core.clustering import cut
 from .crossing import CrossingSearch, combined, compact, fit_jointly, n_levels
 from .evidence import consistency, depth_share, held_out_gaps, independence, strength
 from .main_facet import main_facet
+from .splits import CLEAN
 
 MAX_DEPTH_SHARE = 0.5
 MAX_COMBINATIONS = 1024
 _CONFIRMED_CONSISTENCY = 0.45
 _CONFIRMED_INDEPENDENCE = 0.5
-_CLEAN = 0.75
 _LARGEST_CROSSING = 4
 
 
@@ -64,7 +64,7 @@ def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor
             break
         (unasked or hidden).pop()
     main = main_facet(search.points, [*search.known, *offered, *hidden, *unasked], main_k, search.seed)
-    if rival is not None and _strength(search, offered, rival) > _strength(search, offered, main):
+    if rival is not None and _merit(search, [rival, *offered], depths) > _merit(search, [main, *offered], depths):
         return Choice([*offered, rival], [*hidden, *(labels for labels in unasked if labels is not spare[0])])
     return Choice([*offered, main], [*hidden, *unasked])
 
@@ -116,11 +116,13 @@ def _clean(search: CrossingSearch, offered: list[Tensor], spare: list[Tensor]) -
         return []
     mixture = search.polish([*spare, *offered])[1]
     crossing = [float(consistency(mixture, axis) * independence(mixture, axis)) for axis in range(len(spare))]
-    return [labels for labels, score in zip(spare, crossing, strict=True) if score >= _CLEAN]
+    return [labels for labels, score in zip(spare, crossing, strict=True) if score >= CLEAN]
 
 
-def _strength(search: CrossingSearch, others: list[Tensor], labels: Tensor) -> float:
-    return float(strength(fit_jointly(search.points, [labels, *others], search.known, 1)[0], 0))
+def _merit(search: CrossingSearch, facets: list[Tensor], depths: Tensor) -> float:
+    """Give the first facet's strength, less the share of it that depth accounts for."""
+    mixture, _ = fit_jointly(search.points, facets, search.known, 1)
+    return float(strength(mixture, 0)) * (1 - _depth_share(search, facets, 0, depths))
 
 
 def _depth_share(search: CrossingSearch, facets: list[Tensor], number: int, depths: Tensor) -> float:

@@ -30,7 +30,7 @@ def compact(labels: Tensor) -> Tensor:
 
 
 def combined(points: Tensor, facets: list[Tensor]) -> Tensor:
-    """Number the combinations of levels that occur; with no facets, all cells share one."""
+    """Give a code to each combination of levels that occurs; with no facets, all cells share one."""
     codes = torch.zeros(len(points), dtype=torch.long, device=points.device)
     for labels in facets:
         codes = compact(codes * n_levels(labels) + labels)
@@ -133,7 +133,7 @@ class CrossingSearch:
                 if inside.sum() < _MIN_CELLS:
                     continue
                 split = best_split(residual[inside], self.n_starts // 2, self.seed)
-                if split.is_real and _gap_among(residual - residual[inside].mean(0), split, ~inside) < _VISIBLE_GAP:
+                if split.is_clean and _gap_among(residual - residual[inside].mean(0), split, ~inside) < _VISIBLE_GAP:
                     return [*facets[:number], _divided(labels, level, split.labels), *facets[number + 1 :]]
         return None
 

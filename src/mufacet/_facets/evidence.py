@@ -99,7 +99,7 @@ def refit_on_halves(
 
 
 def gaps(points: Tensor, mixture: Mixture, probabilities: Tensor, counted: Tensor, axis: int) -> list[Gap]:
-    """Count the gap between each cluster and its nearest; row ``i`` of ``counted`` marks the cells that start ``i`` places."""
+    """Count the gap between each cluster and its nearest; ``counted`` marks the cells that each start places."""
     counts, means = mixture.table(axis)
     k = counts.shape[2]
     shifts = shared_shifts(mixture, axis)

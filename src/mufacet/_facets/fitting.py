@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from .._core.devices import row_blocks
-from .._core.kmeans import kmeans
+from .._core.kmeans import group_means, kmeans
 from .choice import MAX_COMBINATIONS, choose_counted, choose_freely
 from .crossing import DEPENDENCE, CrossingSearch, fit_jointly
-from .given import remove_given
+from .given import pool_given
 from .heads import BANK_CELLS, LOSS_NAMES, Heads, train_heads
 from .mixture import Mixture, fit_mixture, marginal, only
 from .report import evidence_table
+from .shapes import Shapes
 
 _MAX_DIMENSIONS = 50
 _FIT_CELLS = 20_000
@@ -53,6 +54,15 @@ class Facets:
     history: pd.DataFrame
 
 
+@dataclass(frozen=True)
+class _Fit:
+    mixture: Mixture
+    axes: list[int]
+    stratum_centres: Tensor
+    heads: Heads
+    shapes: list[Shapes]
+
+
 @torch.no_grad()
 def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: Settings) -> Facets:
     """Find the facets of cells that are in random order; ``depths`` describes the first ``n_search_cells`` of them."""
@@ -62,7 +72,7 @@ def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: S
     strata = torch.zeros(len(points), dtype=torch.long, device=points.device)
     if given:
         n_groups = MAX_COMBINATIONS // math.prod(settings.n_clusters or [1])
-        points, strata = remove_given(points, given, n_groups, few, seed)
+        points, strata = pool_given(points, given, n_groups, few, seed)
 
     search = CrossingSearch(points[:few], [strata[:few]] if given else [], settings.n_starts, seed)
     if settings.n_clusters is None:
@@ -82,10 +92,15 @@ def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: S
     mixture, probabilities = fit_mixture(
         points[:many], start.posterior(points[:many], allowed)[0], n_iter=5, dependence=DEPENDENCE, allowed=allowed
     )
-    heads = Heads(points[:few], [marginal(probabilities[..., :few], axis)[0].T for axis in order])
+    memberships = [marginal(probabilities, axis)[0].T for axis in order]
+    # The heads see no trace of the given labels.
+    centres = group_means(points[:many], strata[:many], start.shape[-1])[0]
+    inputs = points[:many] - centres[strata[:many]]
+    heads = Heads(inputs[:few], [membership[:few] for membership in memberships])
     weights = (settings.redundancy_weight, settings.clustering_weight)
-    history = train_heads(heads, points[:many], settings.n_steps, weights, seed)
-    facets = _place_all(points, strata, mixture, heads, order)
+    history = train_heads(heads, inputs, settings.n_steps, weights, seed)
+    shapes = [Shapes.fit(*pair) for pair in zip(heads(inputs), memberships, strict=True)]
+    facets = _place_all(points, strata, _Fit(mixture, order, centres, heads, shapes))
     evidence = evidence.iloc[order].reset_index(drop=True)
     evidence["n_clusters"] = [int(facet.labels.max()) + 1 for facet in facets]
     return Facets(facets, evidence, set_aside, pd.DataFrame(history.numpy(force=True), columns=list(LOSS_NAMES)))
@@ -113,15 +128,15 @@ def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
     return [queues[k].pop(0) for k in n_clusters]
 
 
-def _place_all(points: Tensor, strata: Tensor, mixture: Mixture, heads: Heads, order: list[int]) -> list[Facet]:
-    """Assign every cell, a block at a time, by the product of the mixture's and the heads' probabilities."""
-    blocks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in order]
-    for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(mixture.shape))):
-        probabilities, _ = mixture.posterior(points[rows], only(strata[rows], mixture.shape[-1]))
-        for kept, axis, subspace, assignment in zip(blocks, order, *heads(points[rows]), strict=True):
-            product = marginal(probabilities, axis)[0].T * assignment
-            best = product.max(1)
-            kept.append((best.indices, best.values / product.sum(1), subspace))
+def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[Facet]:
+    """Assign every cell, a block at a time."""
+    blocks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in fit.axes]
+    for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(fit.mixture.shape))):
+        on_grid, _ = fit.mixture.posterior(points[rows], only(strata[rows], fit.mixture.shape[-1]))
+        subspaces = fit.heads(points[rows] - fit.stratum_centres[strata[rows]])
+        for kept, axis, shapes, subspace in zip(blocks, fit.axes, fit.shapes, subspaces, strict=True):
+            best = shapes.probabilities(subspace, marginal(on_grid, axis)[0].T).max(1)
+            kept.append((best.indices, best.values, subspace))
     facets = []
     for kept in blocks:
         labels, confidence, subspace = (torch.cat(parts).numpy(force=True) for parts in zip(*kept, strict=True))

@@ -1,4 +1,4 @@
-"""Taking known labels out of an embedding, for the guided search."""
+"""Accounting for known labels, for the guided search."""
 
 import torch
 from torch import Tensor
@@ -11,13 +11,11 @@ _SWEEPS = 5
 _MAX_GROUPS = 8
 
 
-def remove_given(
-    points: Tensor, given: list[Tensor], max_groups: int, n_sample: int, seed: int
-) -> tuple[Tensor, Tensor]:
-    """Subtract the additive effects of labels in which -1 is missing; also give a few groups of cells with like effects.
+def pool_given(points: Tensor, given: list[Tensor], max_groups: int, n_sample: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Pool cells into a few groups with like given labels (-1 is missing), and take out what differs within a group.
 
     The groups, learned from the first ``n_sample`` cells, let a new facet act differently in, say, monocytes and
-    T cells at a cost that does not grow with the number of given levels.
+    T cells at a cost that does not grow with the number of given levels. Gives the points and their groups.
     """
     given = [_completed(points, labels) for labels in given]
     effects = [points.new_zeros(n_levels(labels), points.shape[1]) for labels in given]
@@ -29,8 +27,9 @@ def remove_given(
             residual -= step[labels]
     offsets = sum((effect[labels] for labels, effect in zip(given, effects, strict=True)), torch.zeros_like(points))
     centres, _ = kmeans(offsets[:n_sample], min(max_groups, _MAX_GROUPS), seed=seed)
-    used = nearest_centre(offsets[:n_sample], centres).unique()
-    return residual, nearest_centre(offsets, centres[used])
+    centres = centres[nearest_centre(offsets[:n_sample], centres).unique()]
+    groups = nearest_centre(offsets, centres)
+    return residual.add_(centres[groups]), groups
 
 
 def _completed(points: Tensor, labels: Tensor) -> Tensor:

@@ -72,19 +72,18 @@ class Heads(nn.Module):
         self.register_buffer("bank", points[:BANK_CELLS].clone())
         self.heads = nn.ModuleList(Head(points, membership, self.bank) for membership in memberships)
         with torch.no_grad():
-            joined = torch.cat(self(points)[0], 1)
+            joined = torch.cat(self(points), 1)
             gram = joined.T @ joined + 1e-3 * len(points) * torch.eye(joined.shape[1], device=points.device)
         self.decoder = nn.Parameter(torch.linalg.solve(gram, joined.T @ points))
 
-    def forward(self, points: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Give each head's subspace, and each head's Student-t assignment."""
-        subspaces = [head(points, self.bank) for head in self.heads]
-        pairs = zip(subspaces, self.heads, strict=True)
-        return subspaces, [soft_assignment(subspace, head.get_parameter("centres")) for subspace, head in pairs]
+    def forward(self, points: Tensor) -> list[Tensor]:
+        """Place cells in each head's subspace."""
+        return [head(points, self.bank) for head in self.heads]
 
     def losses(self, points: Tensor) -> Tensor:
         """Give the three terms of equation 25, unweighted, in the order of ``LOSS_NAMES``."""
-        subspaces, assignments = self(points)
+        subspaces = self(points)
+        assignments = map(soft_assignment, subspaces, (head.get_parameter("centres") for head in self.heads))
         return torch.stack(
             [
                 reconstruction_loss(points, torch.cat(subspaces, 1) @ self.decoder),

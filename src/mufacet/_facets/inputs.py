@@ -33,7 +33,7 @@ def checked_numbers(n_clusters: int | Sequence[int] | None, n_cells: int) -> lis
     numbers = [int(k) for k in numbers]
     if max(numbers) > n_cells // 2:
         raise ValueError(
-            f"n_clusters={numbers} asks for more clusters than {n_cells} cells can fill. Ask for at most {n_cells // 2}."
+            f"n_clusters={numbers} asks for more clusters than {n_cells} cells can fill. Use at most {n_cells // 2}."
         )
     if max(numbers) > MAX_CLUSTERS or math.prod(numbers) > MAX_COMBINATIONS:
         raise ValueError(
@@ -44,7 +44,7 @@ def checked_numbers(n_clusters: int | Sequence[int] | None, n_cells: int) -> lis
 
 
 def given_codes(data: Data, column: str) -> np.ndarray:
-    """Number a column's labels in sorted order, with -1 where there is none."""
+    """Give the codes of a column's labels in sorted order, with -1 where there is none."""
     values = obs_column(data, column)
     labelled = values.notna().to_numpy()
     if not labelled.any():

@@ -15,8 +15,10 @@ from .starts import split_starts
 SMALL_BACKGROUND = 4
 _LARGE_BACKGROUND = 10
 _FINALISTS = 6
-MIN_CONSISTENCY = 0.6
-MIN_INDEPENDENCE = 0.75
+_MIN_CONSISTENCY = 0.6
+_MIN_INDEPENDENCE = 0.75
+# Consistency times independence, for the steps that would do more harm if wrong than good if right.
+CLEAN = 0.75
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Split:
     mixture: Mixture
     score: float
     is_real: bool
+    is_clean: bool
 
 
 def best_split(points: Tensor, n_starts: int, seed: int) -> Split:
@@ -50,14 +53,23 @@ def best_split(points: Tensor, n_starts: int, seed: int) -> Split:
         allowed=only(sides[finalists], 2)[:, None],
     )
     parallel = (consistency(coarse, 1)[finalists] + consistency(fine, 1)) / 2
-    crosses = (parallel >= MIN_CONSISTENCY) & (independence(fine, 1) >= MIN_INDEPENDENCE)
+    crosses = (parallel >= _MIN_CONSISTENCY) & (independence(fine, 1) >= _MIN_INDEPENDENCE)
+    clean = parallel * independence(fine, 1) >= CLEAN
     scores = scores[finalists] * _crossing(fine).square()
 
     splits = []
     for place in scores.argsort(descending=True, stable=True).tolist():
         gap = held_out_gaps(points, placed[place : place + 1], 1, seed)[0] if crosses[place] else Gap(0, 0)
         start = finalists[place]
-        splits.append(Split(sides[start], coarse.select(start), float(scores[place]), gap.is_real))
+        splits.append(
+            Split(
+                sides[start],
+                coarse.select(start),
+                float(scores[place]),
+                gap.is_real,
+                gap.is_real and bool(clean[place]),
+            )
+        )
         if gap.is_real:
             return splits[-1]
     return splits[0]

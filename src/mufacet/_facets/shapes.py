@@ -1,0 +1,47 @@
+"""The last step: clusters with widths of their own, in a facet's subspace."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+_SWEEPS = 10
+_MIN_VARIANCE = 0.05
+_CELLS_FOR_WIDTH = 10.0
+_DOUBT = 0.02
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A diagonal Gaussian for each cluster.
+
+    Treated cells vary more than controls, so one shared covariance puts the boundary too far into the treated side.
+    """
+
+    log_shares: Tensor
+    centres: Tensor
+    variances: Tensor
+
+    @classmethod
+    def fit(cls, subspace: Tensor, membership: Tensor) -> Self:
+        """Run EM from the factorial mixture's ``membership`` (cells by clusters)."""
+        for _ in range(_SWEEPS):
+            sizes = membership.sum(0)[:, None] + 1e-3
+            centres = membership.T @ subspace / sizes
+            scatter = (membership.T @ subspace.square() - sizes * centres.square()).clamp_min(0)
+            pooled = scatter.sum(0) / len(subspace)
+            variances = (scatter + _CELLS_FOR_WIDTH * pooled) / (sizes + _CELLS_FOR_WIDTH) + _MIN_VARIANCE
+            shapes = cls((sizes[:, 0] / len(subspace)).log(), centres, variances)
+            membership = shapes.logits(subspace).softmax(1)
+        return shapes
+
+    def logits(self, subspace: Tensor) -> Tensor:
+        """Give each cell's log-probability of each cluster, up to a constant."""
+        constant = self.log_shares - (self.centres.square() / self.variances + self.variances.log()).sum(1) / 2
+        return subspace @ (self.centres / self.variances).T - subspace.square() @ (0.5 / self.variances).T + constant
+
+    def probabilities(self, subspace: Tensor, membership: Tensor) -> Tensor:
+        """Pool with the mixture's ``membership``, which knows each cell's other facets but is never taken as certain."""
+        logits = self.logits(subspace) + membership.clamp_min(_DOUBT).log()
+        # Both opinions come from the same measurements, so their logarithms are averaged rather than added.
+        return (logits / 2).softmax(1)

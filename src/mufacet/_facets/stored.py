@@ -1,0 +1,23 @@
+"""Finding the stored facets again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._data.lookup import Data, facet_columns, get_result
+
+
+def explanation_key(facet_key: str) -> str:
+    """Name the ``uns`` entry that explains a set of facets."""
+    return f"{facet_key}_explanation"
+
+
+def stored_facets(data: Data, key: str) -> tuple[Mapping[str, Any], list[str]]:
+    """Give ``uns[key]`` and the ``obs`` columns of its facets, of which there is at least one."""
+    result = get_result(data, key, "tl.alternative_clusterings")
+    if "evidence" not in result:
+        raise KeyError(f"uns[{key!r}] holds no facets. Name the key_added of mufacet.tl.alternative_clusterings.")
+    facets = [column for column in facet_columns(data, key) if column in result["evidence"].index]
+    if not facets:
+        reason = result["summary"] if result["evidence"].empty else "Their columns are gone from obs."
+        raise ValueError(f"There are no facets under {key!r}. {reason} Run mufacet.tl.alternative_clusterings again.")
+    return result, facets
