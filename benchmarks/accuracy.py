@@ -91,7 +91,7 @@ def summary(runs: pd.DataFrame, score: str) -> pd.DataFrame:
 def box_plots(runs: pd.DataFrame, path: Path) -> None:
     """Draw each method's scores over the sets, a point for each set."""
     means = runs.groupby(["method", "set"], sort=False)[list(SCORES)].mean().dropna().reset_index()
-    mf.pl.metrics(means.drop(columns="set"), groupby="method", show=False)
+    mf.pl.metrics(means, by="method", metrics=list(SCORES), show=False)
     plt.savefig(path, dpi=150, bbox_inches="tight")
 
 

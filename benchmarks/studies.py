@@ -1,0 +1,127 @@
+"""Batches, a missing modality and new cells, for both models: python benchmarks/studies.py FOLDER."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import mudata as md
+import numpy as np
+import pandas as pd
+import peers
+import scanpy as sc
+from common import MODELS, TWO_LABEL_SETS, options, read_set, report
+from sklearn.neighbors import KNeighborsRegressor
+
+import mufacet as mf
+
+Fits = dict[str, Callable]
+
+
+def batches(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
+    """Remove the second label as a batch, and score mixing within types and the clustering by type."""
+    import harmonypy
+
+    for name in ("kang_muscat", "mixology_3cl"):
+        mdata, (label, batch) = read_set(folder, name), TWO_LABEL_SETS[name]
+        types, found = mdata.obs[label], {}
+        for key, fit in fits.items():
+            fit(mdata, n_clusters=types.nunique(), batch_key=batch)
+            found[key] = mdata.obsm[f"X_{key}"], [mdata.obs[key]]
+        components = peers.joined_pca(mdata, seed, "cpu")
+        harmony = harmonypy.run_harmony(components, mdata.obs[[batch]], batch, random_state=seed, verbose=False).Z_corr
+        for key, embedding in {"Harmony": harmony, "PCA, uncorrected": components}.items():
+            cuts = peers.clusterings(embedding, types.nunique(), range(seed, seed + 1))
+            found[key] = embedding, [by_seed[0] for by_seed in cuts.values()]
+        for key, (embedding, cuts) in found.items():
+            yield {
+                "method": key,
+                f"{name} mixing": mf.metrics.batch_mixing(embedding, mdata.obs[batch], types),
+                f"{name} ARI": max(mf.metrics.ari(types, clusters) for clusters in cuts),
+            }
+
+
+def correlation(predicted: np.ndarray, true: np.ndarray) -> float:
+    """Give the mean over proteins of Pearson's correlation across cells."""
+    return float(pd.DataFrame(predicted).corrwith(pd.DataFrame(true)).mean())
+
+
+def centred_logs(counts: np.ndarray) -> np.ndarray:
+    """Give centred log ratios, from which a cell's depth cancels."""
+    return np.log1p(counts) - np.log1p(counts).mean(axis=1, keepdims=True)
+
+
+def mosaic(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
+    """Remove the proteins of half the cells, and score the clusters and the predicted proteins."""
+    whole = read_set(folder, "pbmc_10x10k")
+    types, hidden = whole.obs["cell_type"], np.random.default_rng(seed).permutation(whole.n_obs) % 2 == 0
+    partial_data = md.MuData({"rna": whole["rna"].copy(), "adt": whole["adt"][~hidden].copy()})
+    proteins = whole["adt"].to_df().to_numpy(dtype=float)
+    scales = {"counts": np.asarray, "log counts": np.log1p, "centred log ratios": centred_logs}
+    for key, fit in fits.items():
+        fit(whole, n_clusters=types.nunique())
+        model = fit(partial_data, n_clusters=types.nunique())
+        predicted = model.get_imputed("adt").loc[whole.obs_names[hidden]].to_numpy()
+        yield {
+            "method": key,
+            "ARI, complete": mf.metrics.ari(types, whole.obs[key]),
+            "ARI, half without ADT": mf.metrics.ari(types, partial_data.obs[key].loc[types.index]),
+            **{f"r, {name}": correlation(scale(predicted), scale(proteins[hidden])) for name, scale in scales.items()},
+        }
+    components = peers.components(peers.counts(whole)["rna"], "rna", seed)
+    row: dict = {"method": "30-NN regression"}
+    for name, scale in scales.items():
+        # The regression is fitted on the scale on which it is scored, which favours it.
+        predicted = (
+            KNeighborsRegressor(30).fit(components[~hidden], scale(proteins[~hidden])).predict(components[hidden])
+        )
+        row[f"r, {name}"] = correlation(predicted, scale(proteins[hidden]))
+    yield row
+
+
+def mapping(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
+    """Train on half the cells, and label the other half, whose genes are shuffled."""
+    whole, rng = read_set(folder, "pbmc_10x10k"), np.random.default_rng(seed)
+    held_out = rng.permutation(whole.n_obs) % 2 == 0
+    reference, truth = whole[~held_out].copy(), whole.obs["cell_type"][held_out].astype(str).to_numpy()
+    shuffled = whole["rna"][held_out, rng.permutation(whole["rna"].n_vars)].copy()
+    query = md.MuData({"rna": shuffled, "adt": whole["adt"][held_out].copy()})
+    for key, fit in fits.items():
+        model, row = fit(reference, n_clusters=len(set(truth))), {"method": key}
+        for name, cells in {"RNA and ADT": query, "RNA only": shuffled}.items():
+            row[f"accuracy, {name}"] = np.mean(
+                model.predict(cells, labels="cell_type")["cell_type"].astype(str) == truth
+            )
+        yield row
+
+    parts = [peers.normalized(adata, name) for name, adata in peers.counts(whole).items()]
+    row = {"method": "sc.tl.ingest"}
+    for name, used in {"RNA and ADT": parts, "RNA only": parts[:1]}.items():
+        joined = sc.AnnData(np.hstack([part.to_df() for part in used]), obs=whole.obs[["cell_type"]])
+        known, new = joined[~held_out].copy(), joined[held_out].copy()
+        sc.pp.pca(known, random_state=seed)
+        sc.pp.neighbors(known, random_state=seed)
+        sc.tl.ingest(new, known, obs="cell_type", embedding_method="pca")
+        row[f"accuracy, {name}"] = np.mean(new.obs["cell_type"].astype(str) == truth)
+    yield row
+
+
+TASKS = {task.__name__: task for task in (batches, mosaic, mapping)}
+
+
+def main() -> None:
+    """Run the benchmark."""
+    parser = options(__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    args = parser.parse_args()
+    for task in args.tasks:
+        rows = []
+        for seed in range(args.seeds):
+            fits = {k: partial(getattr(mf.tl, k), accelerator=args.accelerator, random_state=seed) for k in args.models}
+            rows += TASKS[task](args.folder, fits, seed)
+        table = pd.DataFrame(rows).groupby("method", sort=False).mean()
+        report(table, args.output, task, title=f"{task.capitalize()}, mean of {args.seeds} seeds")
+
+
+if __name__ == "__main__":
+    main()
