@@ -42,7 +42,7 @@ def choose_freely(search: CrossingSearch, depths: Tensor) -> Choice:
 def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor) -> Choice:
     """Find a facet for each number, from the fewest clusters to the most; the last is the main one."""
     *crossing, main_k = sorted(n_clusters)
-    found = search.discover(divide=max(crossing, default=2) > 2)
+    found = search.discover(divide=max(crossing, default=2) > 2, max_facets=len(n_clusters) + 1)
     spare, hidden = _ranked(search, found, depths)
     offered: list[Tensor] = []
     for k in crossing:

@@ -70,7 +70,7 @@ class CrossingSearch:
     n_starts: int
     seed: int
 
-    def discover(self, *, divide: bool) -> list[Tensor]:
+    def discover(self, *, divide: bool, max_facets: int = _MAX_FACETS) -> list[Tensor]:
         """Find every facet that passes the tests and, with ``divide``, every cluster of it beyond the first two."""
         facets: list[Tensor] = []
         while len(self.points) >= _MIN_CELLS and math.prod(map(n_levels, facets)) <= _MAX_COMBINATIONS // 2:
@@ -79,7 +79,7 @@ class CrossingSearch:
             divisible = list(range(len(facets))) if divide else []
             extended = (
                 self._divide(residual, facets, divisible[-1:])
-                or self._add(residual, facets)
+                or (self._add(residual, facets) if len(facets) < max_facets else None)
                 or self._divide(residual, facets, divisible[:-1])
             )
             if extended is None:
@@ -116,8 +116,6 @@ class CrossingSearch:
         return residual - residual.mean(0)
 
     def _add(self, residual: Tensor, facets: list[Tensor]) -> list[Tensor] | None:
-        if len(facets) == _MAX_FACETS:
-            return None
         split = best_split(residual, self.n_starts, self.seed)
         clusters = (labels == level for labels in facets for level in range(n_levels(labels)))
         if split.is_real and all(_gap_among(residual, split, cells) >= _VISIBLE_GAP for cells in clusters):

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from .losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
 from .mixture import RIDGE
 
-BANK_CELLS = 256
+BANK_CELLS = 128
 LOSS_NAMES = ("reconstruction", "redundancy", "clustering")
 _BATCH_CELLS = 512
 _LEARNING_RATE = 2e-3
+_DECAY = 0.9
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bank_keys: Tensor, bank_values: Tensor) -> Tensor:
@@ -93,16 +94,21 @@ class Heads(nn.Module):
         )
 
 
+@torch.no_grad()
 def train_heads(heads: Heads, points: Tensor, n_steps: int, weights: tuple[float, float], seed: int) -> Tensor:
     """Minimise equation 25, whose two betas are ``weights``, and give the three losses at each step."""
-    optimiser = torch.optim.Adam(heads.parameters(), lr=_LEARNING_RATE)
+    parameters = list(heads.parameters())
+    # RMSprop by hand: making any of torch's optimisers imports its compiler, which takes longer than the whole search.
+    squares = [torch.zeros_like(parameter) for parameter in parameters]
     batches = torch.randint(len(points), (n_steps, _BATCH_CELLS), generator=torch.Generator().manual_seed(seed))
     betas, history = points.new_tensor([1, *weights]), points.new_zeros(n_steps, len(LOSS_NAMES))
-    with torch.enable_grad():
-        for step, rows in enumerate(batches.to(points.device)):
+    for step, rows in enumerate(batches.to(points.device)):
+        with torch.enable_grad():
             losses = heads.losses(points[rows])
-            optimiser.zero_grad()
-            (losses @ betas).backward()
-            optimiser.step()
-            history[step] = losses.detach()
+            gradients = torch.autograd.grad(losses @ betas, parameters)
+        history[step] = losses
+        rate = _LEARNING_RATE * (1 - step / n_steps) * math.sqrt(1 - _DECAY ** (step + 1))
+        for parameter, gradient, square in zip(parameters, gradients, squares, strict=True):
+            square.lerp_(gradient.square(), 1 - _DECAY)
+            parameter -= rate * gradient / (square.sqrt() + 1e-8)
     return history

@@ -17,6 +17,8 @@ from torch.nn.functional import one_hot
 # In units of the variance within clusters; it stops near-constant directions from dominating.
 RIDGE = 0.1
 _CELLS_FOR_INTERACTION = 10.0
+# PyTorch's exp2 is several times faster than its exp on AMD processors.
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class Mixture:
         """The number of levels on each axis."""
         return tuple(self.counts.shape[1:])
 
-    def select(self, start: int) -> Self:
-        """Keep one start, as a batch of one."""
-        return replace(self, **{name: value[start : start + 1] for name, value in vars(self).items()})
+    def select(self, starts: list[int]) -> Self:
+        """Keep some of the starts."""
+        return replace(self, **{name: value[starts] for name, value in vars(self).items()})
 
     def posterior(self, points: Tensor, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Give each cell's probabilities on the grid, and its log-density less the terms that no level changes.
@@ -50,7 +52,7 @@ class Mixture:
             logits.unflatten(1, self.shape).masked_fill_(~allowed, -torch.inf)
         top = logits.amax(1, keepdim=True)
         # The floor keeps clear of denormal numbers, which are many times slower on a CPU.
-        odds = logits.sub_(top).clamp_(min=-30).exp_()
+        odds = logits.sub_(top).clamp_(min=-30).mul_(_LOG2_E).exp2_()
         total = odds.sum(1, keepdim=True)
         return odds.div_(total).unflatten(1, self.shape), (total.log() + top)[:, 0]
 
@@ -103,7 +105,7 @@ def on_grid(labels: list[Tensor], shape: tuple[int, ...]) -> Tensor:
     cell = torch.zeros_like(labels[0])
     for axis_labels, levels in zip(labels, shape, strict=True):
         cell = cell * levels + axis_labels
-    return one_hot(torch.atleast_2d(cell), math.prod(shape)).mT.float().contiguous().unflatten(1, shape)
+    return only(torch.atleast_2d(cell), math.prod(shape)).float().unflatten(1, shape)
 
 
 def only(labels: Tensor, levels: int) -> Tensor:

@@ -41,7 +41,7 @@ class Shapes:
         return subspace @ (self.centres / self.variances).T - subspace.square() @ (0.5 / self.variances).T + constant
 
     def probabilities(self, subspace: Tensor, membership: Tensor) -> Tensor:
-        """Pool with the mixture's ``membership``, which knows each cell's other facets but is never taken as certain."""
+        """Pool with the mixture's ``membership``, which knows the other facets but is never taken as certain."""
         logits = self.logits(subspace) + membership.clamp_min(_DOUBT).log()
         # Both opinions come from the same measurements, so their logarithms are averaged rather than added.
         return (logits / 2).softmax(1)

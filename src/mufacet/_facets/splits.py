@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.kmeans import kmeans
-from .evidence import Gap, certainty, consistency, held_out_gaps, independence, strength
+from .evidence import certainty, consistency, held_out_gaps, independence, strength
 from .mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
 from .starts import split_starts
 
@@ -14,7 +14,8 @@ from .starts import split_starts
 # A large one shows whether the two sides really hold the same kinds of cell.
 SMALL_BACKGROUND = 4
 _LARGE_BACKGROUND = 10
-_FINALISTS = 6
+_FIRST_CELLS = 1500
+_FINALISTS = 5
 _MIN_CONSISTENCY = 0.6
 _MIN_INDEPENDENCE = 0.75
 # Consistency times independence, for the steps that would do more harm if wrong than good if right.
@@ -35,44 +36,35 @@ class Split:
 def best_split(points: Tensor, n_starts: int, seed: int) -> Split:
     """Give the best split that passes every test or, where none does, the one with the best score."""
     points = points - points.mean(0)
-    starts = split_starts(points, n_starts, SMALL_BACKGROUND, seed)
+    first = points[:_FIRST_CELLS]
     # With no interaction at first, a start must find a shift that holds everywhere before it may vary it.
-    _, probabilities = fit_mixture(points, starts, n_iter=6, interaction=0.0)
-    coarse, probabilities = fit_mixture(points, probabilities, n_iter=14)
-    scores = strength(coarse, 1) * (_crossing(coarse) * certainty(coarse, probabilities, 1)).square()
+    _, probabilities = fit_mixture(
+        first, split_starts(first, n_starts, SMALL_BACKGROUND, seed), n_iter=6, interaction=0.0
+    )
+    coarse, probabilities = fit_mixture(first, probabilities, n_iter=10)
+    finalists = _unlike(labels_of(probabilities, 1), _score(coarse, probabilities))
+    coarse, probabilities = fit_mixture(points, coarse.select(finalists).posterior(points)[0], n_iter=5)
     sides = labels_of(probabilities, 1)
-    finalists = _unlike(sides, scores)
 
     n_background = max(2, min(_LARGE_BACKGROUND, len(points) // 40))
-    residuals = [points - expected(coarse.select(i).effects([1]), probabilities[i : i + 1]) for i in finalists]
-    backgrounds = torch.stack([kmeans(residual, n_background, seed=seed, n_iter=5)[1] for residual in residuals])
-    fine, placed = fit_mixture(
-        points,
-        on_grid([backgrounds, sides[finalists]], (n_background, 2)),
-        n_iter=8,
-        allowed=only(sides[finalists], 2)[:, None],
-    )
-    parallel = (consistency(coarse, 1)[finalists] + consistency(fine, 1)) / 2
-    crosses = (parallel >= _MIN_CONSISTENCY) & (independence(fine, 1) >= _MIN_INDEPENDENCE)
-    clean = parallel * independence(fine, 1) >= CLEAN
-    scores = scores[finalists] * _crossing(fine).square()
+    residuals = [points - expected(coarse.select([i]).effects([1]), probabilities[[i]]) for i in range(len(sides))]
+    backgrounds = torch.stack([kmeans(residual, n_background, seed=seed, n_iter=4)[1] for residual in residuals])
+    grid = on_grid([backgrounds, sides], (n_background, 2))
+    fine, placed = fit_mixture(points, grid, n_iter=6, allowed=only(sides, 2)[:, None])
+    parallel, independent = (consistency(coarse, 1) + consistency(fine, 1)) / 2, independence(fine, 1)
+    crosses = (parallel >= _MIN_CONSISTENCY) & (independent >= _MIN_INDEPENDENCE)
+    scores = _score(coarse, probabilities) * _crossing(fine).square()
 
-    splits = []
-    for place in scores.argsort(descending=True, stable=True).tolist():
-        gap = held_out_gaps(points, placed[place : place + 1], 1, seed)[0] if crosses[place] else Gap(0, 0)
-        start = finalists[place]
-        splits.append(
-            Split(
-                sides[start],
-                coarse.select(start),
-                float(scores[place]),
-                gap.is_real,
-                gap.is_real and bool(clean[place]),
-            )
-        )
-        if gap.is_real:
-            return splits[-1]
-    return splits[0]
+    order = scores.argsort(descending=True, stable=True).tolist()
+    real = (i for i in order if crosses[i] and held_out_gaps(points, placed[[i]], 1, seed)[0].is_real)
+    found = next(real, None)
+    best = order[0] if found is None else found
+    is_clean = found is not None and bool(parallel[best] * independent[best] >= CLEAN)
+    return Split(sides[best], coarse.select([best]), float(scores[best]), found is not None, is_clean)
+
+
+def _score(mixture: Mixture, probabilities: Tensor) -> Tensor:
+    return strength(mixture, 1) * (_crossing(mixture) * certainty(mixture, probabilities, 1)).square()
 
 
 def _crossing(mixture: Mixture) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .._core.kmeans import group_means, kmeans
-from .mixture import RIDGE, on_grid
+from .._core.kmeans import kmeans
+from .mixture import RIDGE, on_grid, only
 
 _FINE_CLUSTERS = (8, 20)
 
@@ -29,14 +29,22 @@ def split_starts(points: Tensor, n_starts: int, n_background: int, seed: int) ->
         filters.append(found[0])
         shifts.append(found[1])
 
-    backgrounds, sides = [], []
-    for number, (reader, shift) in enumerate(zip(torch.cat(filters), torch.cat(shifts), strict=True)):
-        position = points @ reader[:, None]
-        _, background = kmeans(points - position * shift, n_background, seed=seed + number, n_iter=4)
-        position = (position - group_means(position, background, n_background)[0][background])[:, 0]
-        backgrounds.append(background)
-        sides.append((position > 0).long())
-    return on_grid([torch.stack(backgrounds), torch.stack(sides)], (n_background, 2))
+    return _start_labels(points, torch.cat(filters), torch.cat(shifts), n_background, seed)
+
+
+def _start_labels(points: Tensor, filters: Tensor, shifts: Tensor, n_background: int, seed: int) -> Tensor:
+    """For each direction, run k-means with it taken out, then halve each cluster along it."""
+    positions = filters @ points.T
+    flattened = (points - positions[..., None] * shifts[:, None]).mT.contiguous()
+    rows = torch.randint(len(points), (len(filters), 1, n_background), generator=torch.Generator().manual_seed(seed))
+    centres = flattened.take_along_dim(rows.to(points.device), 2).mT
+    for _ in range(6):
+        background = (centres @ flattened - centres.square().sum(2, keepdim=True) / 2).max(1).indices
+        members = only(background, n_background).to(points.dtype)
+        weights = members / members.sum(2, keepdim=True).clamp_min(1)
+        centres = weights @ flattened.mT
+    above = positions > (weights @ positions[..., None])[..., 0].gather(1, background)
+    return on_grid([background, above.long()], (n_background, 2))
 
 
 def _recurring_offsets(centres: Tensor, sizes: Tensor, count: int) -> Tensor:
@@ -64,7 +72,7 @@ def _two_peaked_directions(centred: Tensor, count: int, seed: int) -> tuple[Tens
     leading = min(2 * count, len(scales))
     directions[:leading] = torch.eye(leading, len(scales))
     directions = normalize(directions.to(centred.device), dim=1)
-    for _ in range(20):
+    for _ in range(15):
         signs = (2 * directions @ white.T).tanh()
         # Half of FastICA's Newton term: faster than plain ascent, but never drawn to heavy tails as FastICA is.
         directions = normalize(signs @ white / len(white) - (1 - signs.square()).mean(1, keepdim=True) * directions)

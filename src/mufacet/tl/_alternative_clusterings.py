@@ -29,7 +29,7 @@ def alternative_clusterings(
     use_rep: str = "X_scmcs",
     n_starts: int = 32,
     n_search_cells: int = 3000,
-    n_steps: int = 50,
+    n_steps: int = 30,
     redundancy_weight: float = 1.0,
     clustering_weight: float = 0.1,
     accelerator: str = "auto",
