@@ -51,7 +51,13 @@ def with_split_entries(x):
     return sp.csr_matrix((parts, np.repeat(x.indices, 2), 2 * x.indptr), x.shape)
 
 
+def with_wide_pointers(x):
+    x.indptr = x.indptr.astype(np.int64)
+    return x
+
+
 FORMS.update(
+    wide_pointers=with_x(with_wide_pointers),
     csc=with_x(sp.csc_matrix),
     csr_array=with_x(sp.csr_array),
     csc_array_int64=with_x(lambda x: sp.csc_array(x, dtype=np.int64)),
@@ -130,6 +136,12 @@ def counts_in_raw(mdata, _):
         return adata
 
     return rebuilt(mdata, change)
+
+
+@form
+def binarised(mdata, _):
+    mdata["atac"].layers["counts"], mdata["atac"].X = mdata["atac"].X, mdata["atac"].X > 0
+    return mdata
 
 
 @form

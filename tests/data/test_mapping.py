@@ -137,7 +137,7 @@ def test_a_rerun_leaves_no_stale_facet(mdata, fit, method):
 def awkward_studies(mdata):
     rna, adt = mdata["rna"], mdata["adt"]
     yield "50 cells, two antibodies", md.MuData({"rna": rna[:50].copy(), "adt": adt[:50, :2].copy()}), {}
-    yield "antibodies alone", md.MuData({"adt": adt[:, :3].copy()}), {}
+    yield "antibodies alone", md.MuData({"adt": adt.copy()}), {}
     yield "mosaic", md.MuData({"rna": rna[:100].copy(), "adt": adt[60:].copy()}), {}
     yield "257 cells", mf.datasets.simulate(257, n_genes=60, n_peaks=0), {}
     corrected = mdata.copy()

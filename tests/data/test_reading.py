@@ -170,6 +170,12 @@ def test_normalised_values_serve_only_where_counts_are_not_required(mdata, dense
     np.testing.assert_array_equal(dense(read_study(mdata, require_counts=False), "rna"), counts)
 
 
+def test_a_product_of_factors_is_not_taken_for_corrected_counts():
+    rng = np.random.default_rng(0)
+    adata = ad.AnnData(rng.gamma(1, 5, (50, 3)) @ rng.gamma(1, 5, (3, 40)))
+    assert read_study(adata, require_counts=False).sample(50, 0).counts["rna"].normalized
+
+
 def test_a_named_layer_settles_the_choice_and_other_modalities_keep_their_counts(mdata, dense):
     two_count_layers(mdata)
     for layer in ("decontx", {"gex": "decontx"}):

@@ -73,6 +73,7 @@ def test_dropping_a_result_takes_its_facets_and_nothing_else(mdata):
     before = repr(mdata)
     write("run", ["run"])
     write("facet", ["facet_1", "facet_2"], use_rep="X_run")
+    write("explanation", [], facet_key="facet")
     mdata["rna"].varm["run"] = np.ones((60, 2))
     drop_result(mdata, "run")
     assert repr(mdata) == before

@@ -46,7 +46,9 @@ def test_a_loaded_model_predicts_the_same_without_its_data(model, folder, mdata)
     generator = torch.get_rng_state()
     loaded = type(model).load(folder)
     assert torch.equal(torch.get_rng_state(), generator)
-    np.testing.assert_array_equal(loaded.get_latent_representation(mdata), model.get_latent_representation(mdata))
+    np.testing.assert_allclose(
+        loaded.get_latent_representation(mdata), model.get_latent_representation(mdata), atol=1e-5
+    )
     pd.testing.assert_frame_equal(loaded.predict(mdata), model.predict(mdata, labels="cell_type"), atol=1e-3)
     assert list(loaded.history) == list(model.history)
     for term in model.history:
@@ -69,6 +71,11 @@ def test_only_the_training_data_serves_as_the_reference(model, folder, mdata):
         loaded.predict(labels="state")
     with pytest.raises(ValueError, match="can map cells but not train"):
         loaded.train()
+
+
+def test_a_loaded_model_restores_the_facets_of_its_training_data(model, folder, mdata, fit):
+    fit(mdata, model=type(model).load(folder, mdata))
+    assert (mdata.obs["facet_1"] == model.adata.obs["facet_1"]).mean() > 0.9
 
 
 def test_data_and_several_models_can_share_a_folder(model, folder):

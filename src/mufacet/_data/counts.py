@@ -14,7 +14,7 @@ from mufacet._data.kinds import resolve_name
 from mufacet._data.log import listing, logger
 from mufacet._data.matrices import RAW, RowReader, X
 from mufacet._data.sources import Source
-from mufacet._data.values import Values, classify
+from mufacet._data.values import LARGEST_LOGARITHM, Values, classify
 
 Layer: TypeAlias = str | Mapping[str, str | None] | None
 Wanted: TypeAlias = Literal["counts", "normalised", "either"]
@@ -69,17 +69,19 @@ def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
     """Choose the matrix to model: the one named, or else the counts, wherever they are."""
     if not source.adata.n_obs or not len(source.columns):
         raise ValueError(f"Modality {source.name!r} has no cells or no features. Leave it out with `modalities=`.")
-    first = _inspect(source, slot or X)
+    first = _inspect(source, slot or X, wanted)
     if slot is not None:
         if first is None:
             lack = "lacks some of its features" if slot == RAW else "is empty"
             raise ValueError(f"{slot[1:]} of modality {source.name!r} {lack}. Name another matrix with `layer=`.")
         return _accept_named(source, first, wanted)
     if first is not None and first.values is Values.WHOLE and wanted != "normalised":
-        return first
+        binarised = (first.probe.data == 1).all() and "counts" in _layer_names(source.adata)
+        original = _inspect(source, "counts", wanted) if binarised else None
+        return original if original is not None and original.values is Values.WHOLE else first
 
     slots = [name for name in _layer_names(source.adata) if not _NEVER_GUESSED.search(name)]
-    inspected = [first, *(_inspect(source, name) for name in [*slots, RAW])]
+    inspected = [first, *(_inspect(source, name, wanted) for name in [*slots, RAW])]
     candidates = [found for found in inspected if found is not None]
     counts = [{Values.WHOLE}, {Values.FRACTIONAL}]
     normalised = [{Values.LOGGED, Values.DEPTH_NORMALISED, Values.DOUBTFUL}]
@@ -134,7 +136,7 @@ def _differ(one: csr_matrix, other: csr_matrix) -> bool:
     return bool(np.nan_to_num((one[:shared] - other[:shared]).data).any())
 
 
-def _inspect(source: Source, slot: str) -> Found | None:
+def _inspect(source: Source, slot: str, wanted: Wanted) -> Found | None:
     adata = source.adata
     columns = _raw_columns(source) if slot == RAW else source.columns
     if columns is None:
@@ -144,8 +146,12 @@ def _inspect(source: Source, slot: str) -> Found | None:
         return None
     probe = _probe(source, reader)
     values = classify(probe)
-    if slot == X and values is Values.FRACTIONAL and "log1p" in adata.uns and probe.data.max() <= 20:
+    if slot == X and values is Values.FRACTIONAL and "log1p" in adata.uns and probe.data.max() <= LARGEST_LOGARITHM:
         values = Values.LOGGED
+    elif values is Values.FRACTIONAL and wanted == "either":
+        # Where normalised values will do, only what ambient correction could have left passes for counts.
+        no_zeros = probe.nnz > 0.99 * np.prod(probe.shape)
+        values = Values.DOUBTFUL if source.kind == "other" or (no_zeros and source.kind != "adt") else values
     return Found(slot, reader, values, probe)
 
 

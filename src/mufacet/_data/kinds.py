@@ -20,7 +20,7 @@ _ALIASES = {alias: kind for kind, aliases in _NAMES.items() for alias in aliases
 _UNRELATED = re.compile(
     r"hto|hash|cmo|multiplex|crispr|guide|grna|gdo|airr|tcr|bcr|vdj|antigen|custom|activit|score|motif|chromvar|spliced"
 )
-_PEAK = r"^(.+)[:_-](\d+)[_-](\d+)$"
+_PEAK = r".+[:_-]\d+[_-]\d+$"
 
 
 def kind_named(name: object) -> Kind | None:
@@ -55,8 +55,8 @@ def feature_type_column(var: pd.DataFrame) -> str | None:
 
 
 def plain_peak_names(names: pd.Index) -> pd.Index:
-    """Write intervals as ``chr1:100-200``, whichever separators they came with."""
-    return names.astype(str).str.replace(_PEAK, r"\1:\2-\3", regex=True)
+    """Write intervals as ``chr1-100-200``, whichever separators they came with."""
+    return names.str.replace(":", "-").str.replace("_", "-")
 
 
 def resolve_name(name: str, kinds: dict[str, Kind]) -> str | None:

@@ -103,13 +103,17 @@ def facet_columns(data: Data, key: str = _keys.FACET) -> list[str]:
 
 def facet_keys(data: Data, use_rep: str) -> list[str]:
     """List the keys of the sets of facets that were found in an embedding."""
+    return [key for key in results_with(data, "use_rep", use_rep) if facet_columns(data, key)]
+
+
+def results_with(data: Data, parameter: str, value: str) -> list[str]:
+    """List the keys in ``uns`` of the results that were computed with some value of a parameter."""
     return [
         key
         for key, entry in data.uns.items()
         if isinstance(entry, Mapping)
         and isinstance(entry.get("params"), Mapping)
-        and str(entry["params"].get("use_rep")) == use_rep
-        and facet_columns(data, key)
+        and str(entry["params"].get(parameter)) == value
     ]
 
 

@@ -42,6 +42,9 @@ class RowReader:
                 columns = np.arange(parent.n_vars)[adata._vidx][columns]
             return cls(lambda: _matrix(parent, slot), columns, np.arange(parent.n_obs)[adata._oidx])
         matrix = _matrix(adata, slot)
+        if sparse.issparse(matrix) and matrix.format == "csr" and matrix.indices.dtype != matrix.indptr.dtype:
+            # As read from some files. SciPy would widen all the indices each time that a row is taken.
+            matrix = csr_matrix((matrix.data, matrix.indices, matrix.indptr), shape=matrix.shape)
         return cls(lambda: matrix, columns)
 
     def select(self, columns: np.ndarray) -> Self:

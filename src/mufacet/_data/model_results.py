@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mufacet import _keys
-from mufacet._data.lookup import Data, facet_columns
+from mufacet._data.lookup import Data, facet_columns, facet_keys
 from mufacet._data.model import MultiomeModel
 from mufacet._data.reference import Reference
 from mufacet._data.results import as_clustering, drop_facets, drop_result, write_clustering, write_embedding, write_uns
@@ -34,7 +34,8 @@ def write_model_results(
     codes, confidence = model._assign(study, embedding)
     clusters = as_clustering(study.to_user_order(codes), getattr(model, "n_clusters", None))
     # Mapping the training data gives the embedding that its facets were found in, so they still hold.
-    keep_facets = mapped and study is model._training_study
+    has_facets = mapped and data is model.adata and bool(facet_keys(data, _keys.embedding(model.key_)))
+    keep_facets = has_facets and model._training_study is not None
     reference = model._reference([]) if mapped and not keep_facets else Reference()
     votes = {column: reference.transfer(column, study, embedding) for column in reference.voters}
     history = model.history_
@@ -46,7 +47,7 @@ def write_model_results(
         **(extra or {}),
     }
 
-    drop_result(data, key_added, keep_facets=keep_facets)
+    drop_result(data, key_added, keep_facets=keep_facets and key_added == model.key_)
     written = write_embedding(data, _keys.embedding(key_added), study.to_user_order(embedding))
     written += write_clustering(data, key_added, clusters, study.to_user_order(confidence))
     written += write_uns(data, key_added, result)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mufacet import _keys
-from mufacet._data.lookup import Data, facet_columns, facet_keys, in_memory, modalities_of
+from mufacet._data.lookup import Data, facet_columns, facet_keys, in_memory, modalities_of, results_with
 
 
 def check_writable(data: Data, key_added: str) -> None:
@@ -106,11 +106,12 @@ def drop_result(data: Data, key: str, *, keep_facets: bool = False) -> None:
 
 
 def drop_facets(data: Data, key: str) -> None:
-    """Remove the facets ``key_1``, ``key_2``, ... with their subspaces, confidences, colours and ``uns[key]``."""
+    """Remove the facets ``key_1``, ``key_2``, ... with their subspaces, confidences, colours and explanations."""
     make_actual(data)
     for column in facet_columns(data, key):
         drop_clustering(data, column)
-    data.uns.pop(key, None)
+    for stale in [key, *results_with(data, "facet_key", key)]:
+        data.uns.pop(stale, None)
 
 
 def drop_clustering(data: Data, key: str) -> None:

@@ -8,7 +8,7 @@ from scipy.sparse import csr_matrix
 from mufacet._data.matrices import entry_rows
 
 # Logarithms of counts stay below this, while the counts of well-detected features go far above it.
-_LARGEST_LOGARITHM = 20
+LARGEST_LOGARITHM = 20
 
 
 class Values(Enum):
@@ -48,7 +48,7 @@ def classify(cells: csr_matrix) -> Values:
     if _falls_with_depth(cells):
         return Values.DOUBTFUL
     well_detected = cells.nnz > 0.5 * np.prod(cells.shape) or np.median(cells.data) > 1.5
-    return Values.DOUBTFUL if well_detected and cells.data.max() <= _LARGEST_LOGARITHM else Values.FRACTIONAL
+    return Values.DOUBTFUL if well_detected and cells.data.max() <= LARGEST_LOGARITHM else Values.FRACTIONAL
 
 
 def _whole(values: np.ndarray) -> np.ndarray:
