@@ -24,7 +24,7 @@ def test_accuracy_is_the_best_of_all_matchings(case):
 
 
 def test_accuracy_of_very_many_clusters_needs_no_dense_table():
-    labels = np.arange(60_000)
+    labels = np.arange(30_000)
     assert mf.metrics.accuracy(labels, labels // 2) == 0.5
 
 

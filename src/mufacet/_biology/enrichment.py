@@ -22,7 +22,7 @@ def read_gene_sets(source: GeneSets) -> dict[str, list[str]]:
         table = read_table(source)
         terms = column(table, ["term", "geneset", "gs_name", "pathway", "source"])
         genes = column(table, ["gene", "genesymbol", "symbol", "target"])
-        source = {term: members for term, members in genes.groupby(terms.to_numpy(), sort=False)}
+        source = dict(iter(genes.groupby(terms.to_numpy(), sort=False)))
     if not isinstance(source, Mapping):
         return _read_gmt(source)
     return {str(term): [genes] if isinstance(genes, str) else list(genes) for term, genes in source.items()}

@@ -8,10 +8,10 @@ import pandas as pd
 from scipy.sparse import csr_matrix
 from scipy.spatial import KDTree
 from scipy.special import stdtr
-from scipy.stats import false_discovery_control, rankdata
+from scipy.stats import false_discovery_control, pearson3, rankdata
 
 from .._core.cells import CellSource
-from .moments import CHUNK_CELLS, normalized, tested_values, typical_sizes
+from .moments import CHUNK_CELLS, cell_sizes, scaled, typical_sizes
 
 POOL_PEAKS = 2000
 MIN_BACKGROUND = 10
@@ -21,34 +21,38 @@ _BLOCK_PAIRS = 20_000
 
 @dataclass(frozen=True)
 class Spread:
-    """Each feature's mean and standard deviation, and how many cells have it; 0 cells if some never measured it."""
+    """Each feature's moments, and how many cells have it: 0 if it is constant or was not measured in all."""
 
     mean: np.ndarray
     sd: np.ndarray
+    skewness: np.ndarray
     detected: np.ndarray
 
 
 class PairedCells:
-    """The normalised genes and peaks of the cells that have both, read in chunks."""
+    """The log-normalised genes and normalised peaks of the cells that have both, read in chunks."""
 
     def __init__(self, source: CellSource, rna: str, atac: str) -> None:
         self._source, self._names, self._sizes = source, (rna, atac), typical_sizes(source)
         self._always_measured: dict[str, np.ndarray] = {}
         self.n_cells = 0
-        sums = [np.zeros((3, 1)), np.zeros((3, 1))]
+        sums = [np.zeros((4, 1)), np.zeros((4, 1))]
         for chunk in self._chunks():
             self.n_cells += chunk[0].shape[0]
             for i, matrix in enumerate(chunk):
                 columns, values = matrix.indices.astype(np.intp), matrix.data.astype(np.float64)
-                sums[i] = sums[i] + [np.bincount(columns, x, matrix.shape[1]) for x in (values, values**2, None)]
+                powers = (None, values, values * values, values * values * values)
+                sums[i] = sums[i] + [np.bincount(columns, power, matrix.shape[1]) for power in powers]
         if self.n_cells < 3:
             raise ValueError(f"Only {self.n_cells} cells have both {rna!r} and {atac!r}, too few to correlate them.")
         self.genes, self.peaks = (self._spread(name, x) for name, x in zip(self._names, sums, strict=True))
 
     def _spread(self, name: str, sums: np.ndarray) -> Spread:
-        mean = sums[0] / self.n_cells
-        sd = np.sqrt(np.maximum(sums[1] / self.n_cells - mean**2, 0))
-        return Spread(mean, sd, sums[2] * (self._always_measured[name] & (sd > 1e-5 * mean)))
+        mean, squares, cubes = sums[1:] / self.n_cells
+        sd = np.sqrt(np.maximum(squares - mean**2, 0))
+        varies = sd > 1e-5 * mean
+        skewness = (cubes - 3 * mean * squares + 2 * mean**3) / np.where(varies, sd, 1) ** 3
+        return Spread(mean, sd, skewness, sums[0] * (self._always_measured[name] & varies))
 
     def _chunks(self) -> Iterator[list[csr_matrix]]:
         for cells in self._source.chunks(CHUNK_CELLS):
@@ -58,8 +62,8 @@ class PairedCells:
                 counts = cells.counts[name] if paired.all() else cells.counts[name].take(paired)
                 measured = counts.panels[np.unique(counts.panel)].all(axis=0)
                 self._always_measured[name] = measured & self._always_measured.get(name, True)
-                matrices.append(normalized(counts, self._sizes[name]))
-                matrices[-1].data = tested_values(matrices[-1].data, counts.kind)
+                matrices.append(scaled(counts.matrix, self._sizes[name] / cell_sizes(counts)))
+            np.log1p(matrices[0].data, out=matrices[0].data)
             yield matrices
 
     def correlations(self, gene: np.ndarray, peak: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -123,14 +127,19 @@ def score_links(
 
     gene_of = pd.factorize(gene)[0]
     score = np.empty(len(gene))
+    # The skewness of a correlation when cells are paired at random. It is large if either feature is rare.
+    skewness = cells.genes.skewness[gene] * cells.peaks.skewness[peak] / np.sqrt(cells.n_cells)
     for start in range(0, len(gene), _BLOCK_PAIRS):
         rows = slice(start, start + _BLOCK_PAIRS)
         background = with_pool[gene_of[rows, None], matched[peak_of[rows]]]
         # No correlation is known better than sampling allows, however alike the background happens to be.
         spread = np.maximum(background.std(axis=1, ddof=1), cells.n_cells**-0.5)
-        score[rows] = (correlation[rows] - background.mean(axis=1)) / spread
-    n_matched = matched.shape[1]
-    pvalues = stdtr(n_matched - 1, -score / np.sqrt(1 + 1 / n_matched))
+        centre = background.mean(axis=1)
+        score[rows] = (correlation[rows] - centre) / spread
+        deviations = background - centre[:, None]
+        skewness[rows] = np.maximum(skewness[rows], (deviations * deviations * deviations).mean(axis=1) / spread**3)
+    # Student's tail allows for a small background, and the gamma's for skew; the larger counts.
+    pvalues = np.maximum(stdtr(matched.shape[1] - 1, -score), pearson3.sf(score, skewness.clip(min=0)))
     return pd.DataFrame(
         {"correlation": correlation, "score": score, "pvalue": pvalues, "pvalue_adj": false_discovery_control(pvalues)}
     )

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import ndtri, stdtr
 
 from .._core.cells import CellSource
-from .moments import CELLS, DETECTED, LEVEL, SQUARES, TOTAL, group_moments
+from .moments import CELLS, DETECTED, LEVEL, SCALE, SQUARES, TOTAL, group_moments
 
 _TINY = 1e-12
 
@@ -27,8 +27,9 @@ class Contrast:
 def contrast(inside: np.ndarray, outside: np.ndarray) -> Contrast:
     """Compare two sets of cells from their sums (moments by strata by features).
 
-    Differences are taken within each stratum and averaged with Mantel-Haenszel weights. The standard error is the
-    larger of Welch's and Student's: on sparse counts each is far too small for one direction of change.
+    Differences are taken within each stratum and averaged with Mantel-Haenszel weights. On sparse counts Student's
+    standard error is far too small for a rise in a small group, and Welch's far too large. Going a third of the way
+    from the first to the second cancels the skew, and comes close to a Poisson likelihood-ratio test.
     """
     usable = (inside[CELLS] > 1) & (outside[CELLS] > 1)
     n_in, n_out = np.where(usable, inside[CELLS], 2), np.where(usable, outside[CELLS], 2)
@@ -40,16 +41,24 @@ def contrast(inside: np.ndarray, outside: np.ndarray) -> Contrast:
 
     scatter_in = np.maximum(inside[SQUARES] - inside[TOTAL] ** 2 / n_in, 0)
     scatter_out = np.maximum(outside[SQUARES] - outside[TOTAL] ** 2 / n_out, 0)
-    welch = (weight**2 * (scatter_in / (n_in * (n_in - 1)) + scatter_out / (n_out * (n_out - 1)))).sum(axis=0)
-    student = (weight * (scatter_in + scatter_out) / (n_in + n_out - 2)).sum(axis=0) / total_information
+    welch = np.sqrt((weight**2 * (scatter_in / (n_in * (n_in - 1)) + scatter_out / (n_out * (n_out - 1)))).sum(axis=0))
+    pooled = (scatter_in + scatter_out) / (n_in + n_out - 2)
+    # Scaling up shallow cells scales up their noise, so such a set varies more than the pool by chance alone.
+    scale_in, scale_out = inside[SCALE] / n_in, outside[SCALE] / n_out
+    shallowness = (scale_in * n_out + scale_out * n_in) / np.maximum(inside[SCALE] + outside[SCALE], _TINY)
+    student = np.sqrt((weight * pooled * np.maximum(shallowness, 1)).sum(axis=0) / total_information)
     # The floor keeps rounding from passing for a difference in a constant feature.
-    error = np.maximum(np.sqrt(np.maximum(welch, student)), 1e-6 * (mean_in + mean_out) + _TINY)
+    error = np.maximum(student + np.maximum(welch - student, 0) / 3, 1e-6 * (mean_in + mean_out) + _TINY)
+    # Satterthwaite's rule, for an error of which only Welch's third rests on the smaller set.
+    freedom = (usable * (np.minimum(n_in, n_out) - 1)).sum(axis=0) * (
+        3 * error / np.maximum(welch, student + _TINY)
+    ) ** 2
 
     # One count in the smaller set, added to both, keeps the fold change finite without reversing it.
     pseudocount = 1 / np.maximum(total_information, 1)
     return Contrast(
         score=(mean_in - mean_out) / error,
-        degrees_of_freedom=(usable * (np.minimum(n_in, n_out) - 1)).sum(axis=0),
+        degrees_of_freedom=np.minimum(freedom, (usable * (n_in + n_out - 2)).sum(axis=0)),
         log2_fold_change=np.log2((level_in + pseudocount) / (level_out + pseudocount)),
         fraction_in=fraction_in,
         fraction_out=fraction_out,
@@ -108,8 +117,9 @@ def marker_table(
     """List each group's markers in each modality, best first; ``group`` and ``feature`` hold positions."""
     comparison = Comparison(groups, strata)
     moments = group_moments(source, comparison.blocks, comparison.n_blocks)
+    contrasts = ((name, *found) for name, sums in moments.items() for found in comparison.contrasts(sums))
     parts = []
-    for name, (group, result) in ((name, x) for name in moments for x in comparison.contrasts(moments[name])):
+    for name, group, result in contrasts:
         features, pvalues, adjusted = significant(result, max_pvalue_adj)
         score, change = result.score[features], result.log2_fold_change[features]
         best = np.lexsort((features, -score))

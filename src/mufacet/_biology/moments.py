@@ -5,8 +5,9 @@ from scipy.sparse import csr_matrix
 
 from .._core.cells import CellSource, Counts
 
-# The moments: cells measured, cells with a count, and the sums of normalised counts, tested values and their squares.
-CELLS, DETECTED, LEVEL, TOTAL, SQUARES = range(5)
+# The moments: cells measured, cells with a count, and the sums of normalised counts, of tested values, of their
+# squares and of the factors by which cells were scaled.
+CELLS, DETECTED, LEVEL, TOTAL, SQUARES, SCALE = range(6)
 CHUNK_CELLS = 8192
 _DEPTH_SAMPLE = 1000
 _MAX_SUMS = 50_000_000
@@ -40,31 +41,25 @@ def typical_sizes(source: CellSource) -> dict[str, float]:
     }
 
 
-def normalized(counts: Counts, size: float) -> csr_matrix:
-    """Scale every cell's counts to the same size."""
-    matrix = counts.matrix
-    scale = np.repeat((size / cell_sizes(counts)).astype(np.float32), np.diff(matrix.indptr))
+def scaled(matrix: csr_matrix, factors: np.ndarray) -> csr_matrix:
+    """Multiply each row by its factor."""
+    scale = np.repeat(factors.astype(np.float32), np.diff(matrix.indptr))
     return csr_matrix((matrix.data * scale, matrix.indices, matrix.indptr), shape=matrix.shape)
-
-
-def tested_values(values: np.ndarray, kind: str) -> np.ndarray:
-    """Put normalised counts on the scale on which groups are compared.
-
-    Peaks stay linear: they have no long tail to tame, and a logarithm would favour deeply sequenced groups.
-    """
-    return values if kind == "atac" else np.log1p(values)
 
 
 def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float) -> None:
     groups = np.where(counts.measured, groups, -1)
-    n_features = counts.matrix.shape[1]
-    matrix = normalized(counts, size)
+    n_features, panels = counts.matrix.shape[1], counts.panels.astype(np.float64)
+    factors = size / cell_sizes(counts)
+    matrix = scaled(counts.matrix, factors)
     for group in np.unique(groups[groups >= 0]):
         rows = np.flatnonzero(groups == group)
         block = matrix[rows]
         columns = block.indices.astype(np.intp)
-        values = tested_values(block.data, counts.kind).astype(np.float64)
-        sums[CELLS, group] += np.bincount(counts.panel[rows], minlength=len(counts.panels)) @ counts.panels
+        # Genes and peaks stay linear: the mean logarithm of sparse counts rises with depth, whatever the scaling.
+        values = (np.log1p(block.data) if counts.kind == "adt" else block.data).astype(np.float64)
+        for moment, weights in ((CELLS, None), (SCALE, factors[rows])):
+            sums[moment, group] += np.bincount(counts.panel[rows], weights, len(counts.panels)) @ panels
         sums[DETECTED, group] += np.bincount(columns, minlength=n_features)
         sums[LEVEL, group] += np.bincount(columns, block.data, n_features)
         sums[TOTAL, group] += np.bincount(columns, values, n_features)
@@ -88,6 +83,6 @@ def empty_moments(n_groups: int, n_features: int, name: str) -> np.ndarray:
     if n_groups * n_features > _MAX_SUMS:
         raise ValueError(
             f"{n_groups:,} groups by the {n_features:,} features of {name!r} exceed the limit of {_MAX_SUMS:,} sums "
-            f"(they would need {n_groups * n_features * 40 / 1e9:.1f} GB). Use fewer groups, strata or features."
+            f"(they would need {n_groups * n_features * 48 / 1e9:.1f} GB). Use fewer groups, strata or features."
         )
-    return np.zeros((5, n_groups, n_features))
+    return np.zeros((6, n_groups, n_features))

@@ -32,9 +32,9 @@ def markers(
 ) -> pd.DataFrame:
     """Find the genes, peaks and proteins that set each group of cells apart from the rest.
 
-    The test is a t-test on the observed, depth-normalised counts, with the larger of Welch's and Student's standard
-    errors. It treats cells as independent, and clusters found in the same data differ by construction, so the
-    p-values order candidates and prove nothing about donors or treatments.
+    The test is a t-test on the observed, depth-normalised counts (for proteins, their logarithms), corrected for the
+    skew of sparse data. It treats cells as independent, and clusters found in the same data differ by construction,
+    so the p-values order candidates and prove nothing about donors or treatments.
 
     Parameters
     ----------
