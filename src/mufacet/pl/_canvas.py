@@ -41,3 +41,8 @@ def finish(drawn: Drawn, show: bool | None) -> Drawn | None:
         plt.show()
         return None
     return drawn
+
+
+def finish_panels(axes: list[Axes], show: bool | None) -> Axes | list[Axes] | None:
+    """Do as :func:`finish`, returning a lone panel without its list, as scanpy does."""
+    return finish(axes[0], show) if len(axes) == 1 else finish(axes, show)

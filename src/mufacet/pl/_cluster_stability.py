@@ -1,0 +1,52 @@
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from .. import _keys
+from .._data.lookup import Data, get_result
+from ._canvas import finish, panel
+from ._text import label
+
+
+def cluster_stability(
+    data: Data, *, key: str = _keys.SCMCS, ax: Axes | None = None, show: bool | None = None
+) -> Axes | None:
+    """Plot the evidence on which the number of clusters was chosen.
+
+    Parameters
+    ----------
+    data
+        Cells that were clustered with ``n_clusters=None``.
+    key
+        The key of that result.
+    ax
+        The axes to draw on.
+    show
+        Whether to show the figure. By default as ``scanpy.settings.autoshow`` says.
+
+    Returns
+    -------
+    The axes, unless the figure is shown.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_peaks=0)
+    >>> model = mf.tl.scmnmf(mdata, n_factors=5)
+    >>> mf.pl.cluster_stability(mdata, key="scmnmf", show=False).get_xlabel()
+    'Number of clusters'
+    """
+    result = get_result(data, key)
+    if "n_clusters_evidence" not in result:
+        raise ValueError(f"The number of clusters in {key!r} was not chosen from the data. Rerun with n_clusters=None.")
+    evidence = result["n_clusters_evidence"].sort_values("n_clusters")
+    numbers, stability, spread = (evidence[name].to_numpy() for name in ("n_clusters", "stability", "stability_sd"))
+
+    ax = panel(ax, (5.5, 3.2))
+    ax.fill_between(numbers, stability - spread, (stability + spread).clip(max=1), color="C0", alpha=0.2, linewidth=0)
+    ax.plot(numbers, stability, "o-", markersize=3, color="C0", label="Stability ± s.d.")
+    ax.plot(numbers, evidence["score"].to_numpy(), "s-", markersize=3, color="C1", label="Score")
+    ax.axvline(result["n_clusters"], color="0.3", linestyle=":", label=f"Chosen: {result['n_clusters']}")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="Number of clusters", ylabel="Agreement between resamples", title=label(key))
+    ax.legend(frameon=False, fontsize=8)
+    return finish(ax, show)

@@ -1,0 +1,28 @@
+"""The parts of stored results that plots read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from .._data.log import listing
+from .._data.lookup import Data, as_list, get_result
+
+
+def stored(data: Data, key: str, part: str, call: str | None = None) -> Any:
+    """Return one entry of ``uns[key]``, which ``call`` writes."""
+    result = get_result(data, key, call)
+    if part not in result:
+        raise KeyError(f"uns[{key!r}] has no {part!r}, only {listing(result)}. Pass the `key` of another result.")
+    return result[part]
+
+
+def rows_of(table: pd.DataFrame, column: str, wanted: str | Sequence[str] | None) -> pd.DataFrame:
+    """Keep the rows with some values in a column, in the order asked for; ``None`` keeps all."""
+    if wanted is None:
+        return table
+    names = [str(name) for name in as_list(wanted)]
+    absent = set(names) - set(table[column])
+    if absent or not names:
+        raise KeyError(f"The result has no {column} {listing(sorted(absent))}, only {listing(table[column].unique())}.")
+    return pd.concat([table[table[column] == name] for name in dict.fromkeys(names)])
