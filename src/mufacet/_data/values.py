@@ -9,6 +9,8 @@ from mufacet._data.matrices import entry_rows
 
 # Logarithms of counts stay below this, while the counts of well-detected features go far above it.
 LARGEST_LOGARITHM = 20
+# With fewer features, the number detected says little of a cell's depth.
+_FEW_FEATURES = 50
 
 
 class Values(Enum):
@@ -37,18 +39,21 @@ def classify(cells: csr_matrix) -> Values:
     if _whole(cells.data).all():
         return Values.WHOLE
     cells = cells[np.diff(cells.indptr) > 0]
-    # Most normalisations scale each cell; the centred log ratio scales each feature by default.
-    if _logs_of_multiples(cells) or _logs_of_multiples(cells.T.tocsr()):
+    features, small = cells.T.tocsr(), cells.data.max() <= LARGEST_LOGARITHM
+    # Most normalisations scale each cell; the centred log ratio and TF-IDF scale each feature.
+    if small and (_logs_of_multiples(cells) or _logs_of_multiples(features)):
         return Values.LOGGED
     totals = np.asarray(cells.sum(axis=1)).ravel()
     if len(totals) > 2 and totals.std() < 1e-3 * totals.mean():
         return Values.DEPTH_NORMALISED
     if _whole(cells.data).mean() > 0.5:
         return Values.FRACTIONAL
-    if _falls_with_depth(cells):
-        return Values.DOUBTFUL
-    well_detected = cells.nnz > 0.5 * np.prod(cells.shape) or np.median(cells.data) > 1.5
-    return Values.DOUBTFUL if well_detected and cells.data.max() <= LARGEST_LOGARITHM else Values.FRACTIONAL
+    # Sparse counts are mostly ones and twos.
+    well_detected = cells.nnz > 0.5 * np.prod(cells.shape) or np.median(cells.data) > 2.5
+    doubtful = small and well_detected
+    if cells.shape[1] >= _FEW_FEATURES:
+        doubtful = doubtful or _falls_with_detection(cells) or _falls_with_detection(features)
+    return Values.DOUBTFUL if doubtful else Values.FRACTIONAL
 
 
 def _whole(values: np.ndarray) -> np.ndarray:
@@ -75,10 +80,11 @@ def _logs_of_multiples(matrix: csr_matrix) -> bool:
     return False
 
 
-def _falls_with_depth(cells: csr_matrix) -> bool:
-    """In counts, cells with more features detected have larger values too. Normalising reverses that."""
-    detected = np.log(np.diff(cells.indptr))
-    typical = np.add.reduceat(np.log(cells.data), cells.indptr[:-1]) / np.diff(cells.indptr)
-    if len(detected) < 20 or detected.std() < 0.05 or typical.std() < 0.02:
+def _falls_with_detection(matrix: csr_matrix) -> bool:
+    """In counts, cells or features with more non-zero values have larger ones too. Normalising reverses that."""
+    matrix = matrix[np.diff(matrix.indptr) > 0]
+    n_detected = np.diff(matrix.indptr)
+    detected, typical = np.log(n_detected), np.add.reduceat(np.log(matrix.data), matrix.indptr[:-1]) / n_detected
+    if len(detected) < 20 or detected.std() < 0.05 or typical.std() < 0.05:
         return False
     return bool(np.corrcoef(detected, typical)[0, 1] < -0.5)
