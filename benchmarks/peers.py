@@ -4,17 +4,22 @@ Each takes raw counts and gives an embedding or, for WNN, a sparse neighbour gra
 """
 
 import tempfile
+from importlib.metadata import version
 
 import anndata as ad
 import mudata as md
 import numpy as np
+import pandas as pd
 import scanpy as sc
+from packaging.version import Version
 from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.decomposition import TruncatedSVD
 
 N_GENES = 2_000
 N_COMPONENTS = 30
+# Before scanpy 1.12, ingest fails with current pynndescent.
+INGEST_WORKS = Version(version("scanpy")) >= Version("1.12")
 Representation = np.ndarray | sparse.csr_matrix
 
 
@@ -116,6 +121,14 @@ PEERS = {
     "mofa": ("MOFA+", mofa),
     "scvi": ("MultiVI or totalVI", scvi_model),
 }
+
+
+def ingest(reference: ad.AnnData, query: ad.AnnData, seed: int) -> pd.Series:
+    """Transfer ``obs["cell_type"]`` between normalised data with scanpy's ``ingest``."""
+    sc.pp.pca(reference, random_state=seed)
+    sc.pp.neighbors(reference, random_state=seed)
+    sc.tl.ingest(query, reference, obs="cell_type", embedding_method="pca")
+    return query.obs["cell_type"]
 
 
 def neighbor_graph(embedding: np.ndarray) -> sparse.csr_matrix:

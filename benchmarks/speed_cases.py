@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import peers
 import scanpy as sc
+from scipy.sparse import hstack
 from sklearn import metrics
 from sklearn.cluster import KMeans
 from sklearn.decomposition import NMF
@@ -137,9 +138,7 @@ def _pca_and_kmeans(b: Bench) -> None:
 
 
 def _nmf(b: Bench) -> None:
-    from scipy.sparse import csr_matrix, hstack
-
-    parts = [csr_matrix(adata.X).log1p() for adata in b.data.mod.values()]
+    parts = [adata.X.log1p() for adata in b.data.mod.values()]
     NMF(25, random_state=0).fit(hstack(parts, format="csr"))
 
 
@@ -153,13 +152,6 @@ def _smoothing(b: Bench) -> None:
     graph = kneighbors_graph(b.data.obsm["X_scmcs"], 15, include_self=True)
     for adata in b.data.mod.values():
         graph @ adata.X
-
-
-def _ingest(b: Bench) -> None:
-    reference = b.log_rna()
-    sc.pp.pca(reference)
-    sc.pp.neighbors(reference)
-    sc.tl.ingest(b.log_rna(), reference, obs="cell_type", embedding_method="pca")
 
 
 def _rank_features(b: Bench) -> None:
@@ -221,7 +213,7 @@ CASES = [
         "tl.transfer_labels",
         lambda b: mf.tl.transfer_labels(b.data, b.results["tl.scmcs"], "cell_type"),
         ("tl.scmcs",),
-        ("sc.tl.ingest", _ingest),
+        ("sc.tl.ingest", lambda b: peers.ingest(b.log_rna(), b.log_rna(), 0)) if peers.INGEST_WORKS else None,
     ),
     Case("tl.select_rank", lambda b: mf.tl.select_rank(b.data, accelerator=b.accelerator)),
     Case("tl.informative_features", lambda b: mf.tl.informative_features(b.data), ("tl.scmnmf",)),

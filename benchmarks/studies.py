@@ -97,11 +97,8 @@ def mapping(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
     row = {"method": "sc.tl.ingest"}
     for name, used in {"RNA and ADT": parts, "RNA only": parts[:1]}.items():
         joined = sc.AnnData(np.hstack([part.to_df() for part in used]), obs=whole.obs[["cell_type"]])
-        known, new = joined[~held_out].copy(), joined[held_out].copy()
-        sc.pp.pca(known, random_state=seed)
-        sc.pp.neighbors(known, random_state=seed)
-        sc.tl.ingest(new, known, obs="cell_type", embedding_method="pca")
-        row[f"accuracy, {name}"] = np.mean(new.obs["cell_type"].astype(str) == truth)
+        predicted = peers.ingest(joined[~held_out].copy(), joined[held_out].copy(), seed)
+        row[f"accuracy, {name}"] = np.mean(predicted.astype(str) == truth)
     yield row
 
 
@@ -114,6 +111,8 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     args = parser.parse_args()
+    if "mapping" in args.tasks and not peers.INGEST_WORKS:
+        parser.error("mapping needs scanpy 1.12, and so Python 3.12; here, use --tasks batches mosaic")
     for task in args.tasks:
         rows = []
         for seed in range(args.seeds):
