@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 
 from .._core.clustering import cut
+from .._core.devices import row_blocks
 from .._core.kmeans import group_means, kmeans
 from .crossing import combined, compact, n_levels, remove_facets
 from .mixture import fit_mixture, labels_of, on_grid, only
 
 _TRIAL_MERGES = 4
-_CAREFUL_MERGES = 4
-_MERGE_PATHS = 3
+# Among more clusters than this, widths differ too much for one covariance, and the graph's cut is better alone.
+_MAX_GAUSSIAN_CLUSTERS = 10
+_EXCHANGES = 3
+_CAREFUL_MERGES = 3
+_MERGE_PATHS = 2
 
 
 def main_facet(points: Tensor, others: list[Tensor], k: int | None, seed: int) -> Tensor:
@@ -21,30 +25,61 @@ def main_facet(points: Tensor, others: list[Tensor], k: int | None, seed: int) -
     if k is None:
         return _merge_redundant(points, compact(labels), strata)
 
-    # k-means halves large clusters and misses small ones; merging from many clusters does neither.
-    starts, pooled = [labels], torch.zeros_like(strata)
-    for path in range(_MERGE_PATHS):
-        labels = kmeans(residual, min(len(points), k + 6 * (path + 1)), seed=seed + path, n_iter=5)[1]
-        labels = compact(_refit(residual, compact(labels)[None], pooled, 5)[0][0])
-        while n_levels(labels) > k:
-            labels = (
-                compact(_merges(residual, labels, pooled, 1)[0])
-                if n_levels(labels) > k + _CAREFUL_MERGES
-                else _best_merge(residual, labels, pooled)[0]
-            )
-        starts.append(labels)
+    if k > _MAX_GAUSSIAN_CLUSTERS:
+        return compact(labels)
+
+    starts = [labels, *(_merged_down(residual, k, k + 6 * (path + 1), seed + path) for path in range(_MERGE_PATHS))]
     starts += [kmeans(residual, k, seed=seed + path, n_iter=5)[1] for path in range(_MERGE_PATHS)]
-    fits, likelihoods = _refit(points, torch.stack(starts), strata, 15)
-    best = max(range(len(fits)), key=lambda start: (len(fits[start].unique()), likelihoods[start]))
-    return compact(fits[best])
+    labels = _best_of(points, torch.stack(starts), strata, 10)
+    for exchange in range(_EXCHANGES if n_levels(labels) > 1 else 0):
+        previous = labels
+        labels = _best_of(points, torch.cat([labels[None], _exchanges(residual, labels, seed + exchange)]), strata, 6)
+        if (labels == previous).float().mean() > 0.95:
+            break
+    return labels
+
+
+def _best_of(points: Tensor, starts: Tensor, strata: Tensor, n_iter: int) -> Tensor:
+    """Give the likeliest fit among those that keep the most clusters."""
+    fits, likelihoods = _refit(points, starts, strata, n_iter)
+    return compact(fits[max(range(len(fits)), key=lambda start: (len(fits[start].unique()), likelihoods[start]))])
+
+
+def _merged_down(points: Tensor, k: int, n_pieces: int, seed: int) -> Tensor:
+    """Merge many clusters into ``k``, which neither halves large clusters nor misses small ones as k-means does."""
+    pooled = torch.zeros(len(points), dtype=torch.long, device=points.device)
+    labels = compact(kmeans(points, min(len(points), n_pieces), seed=seed, n_iter=5)[1])
+    labels = compact(_refit(points, labels[None], pooled, 5)[0][0])
+    while n_levels(labels) > k + _CAREFUL_MERGES:
+        labels = _merges(points, labels, pooled, 1)[0]
+    while n_levels(labels) > k:
+        labels = _best_merge(points, labels, pooled)[0]
+    return labels
+
+
+def _exchanges(points: Tensor, labels: Tensor, seed: int) -> Tensor:
+    """Give starts in which two clusters are merged and another is divided, a move that EM cannot make."""
+    k = n_levels(labels)
+    pieces = torch.zeros_like(labels)
+    for level in range(k):
+        own = kmeans(points[labels == level], 3, seed=seed, n_iter=5)[1]
+        # The piece farthest from the cluster's mean is the likeliest to be another kind of cell.
+        offsets = group_means(points[labels == level] - points[labels == level].mean(0), own, 3)[0]
+        pieces[labels == level] = (own == offsets.norm(dim=1).argmax()).long()
+    leaving = only(labels, k) & (pieces > 0)
+    merged = _merges(points, labels, torch.zeros_like(labels), _TRIAL_MERGES)
+    return torch.where(leaving, k - 1, merged[:, None]).flatten(0, 1)
 
 
 def _refit(points: Tensor, starts: Tensor, strata: Tensor, n_iter: int) -> tuple[Tensor, list[float]]:
     """Run EM from each row of labels, and give the new labels and the log-likelihoods."""
-    allowed = only(strata, n_levels(strata))
-    grid = on_grid([starts, strata], (n_levels(starts), n_levels(strata)))
-    mixture, probabilities = fit_mixture(points, grid, n_iter=n_iter, allowed=allowed)
-    return labels_of(probabilities, 0), mixture.log_likelihood(points, allowed).tolist()
+    shape, allowed = (n_levels(starts), n_levels(strata)), only(strata, n_levels(strata))
+    fits, likelihoods = [], []
+    for some in row_blocks(len(starts), shape[0] * shape[1] * len(points)):
+        mixture, placed = fit_mixture(points, on_grid([starts[some], strata], shape), n_iter=n_iter, allowed=allowed)
+        fits.append(labels_of(placed, 0))
+        likelihoods += mixture.log_likelihood(points, allowed).tolist()
+    return torch.cat(fits), likelihoods
 
 
 def _merges(points: Tensor, labels: Tensor, strata: Tensor, count: int) -> Tensor:

@@ -12,7 +12,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 # In units of the variance within clusters; it stops near-constant directions from dominating.
 RIDGE = 0.1
@@ -130,8 +129,8 @@ def fit_mixture(
     start learns from; all cells get probabilities.
     """
     shape = tuple(probabilities.shape[1:-1])
-    levels = torch.unravel_index(torch.arange(math.prod(shape), device=points.device), shape)
-    design = torch.cat([one_hot(level, size) for level, size in zip(levels, shape, strict=True)], 1).to(points.dtype)
+    levels = torch.meshgrid(*(torch.arange(size, device=points.device) for size in shape), indexing="ij")
+    design = torch.cat([only(level.flatten(), size) for level, size in zip(levels, shape, strict=True)]).T.float()
     scatter = points.T @ points if included is None else (points.T * included[:, None]) @ points
     for _ in range(n_iter):
         weights = probabilities.flatten(1, -2)

@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor
 
 _SWEEPS = 10
+_FEW_CLUSTERS = 3
 _MIN_VARIANCE = 0.05
 _CELLS_FOR_WIDTH = 10.0
 _DOUBT = 0.02
@@ -25,7 +26,8 @@ class Shapes:
     @classmethod
     def fit(cls, subspace: Tensor, membership: Tensor) -> Self:
         """Run EM from the factorial mixture's ``membership`` (cells by clusters)."""
-        for _ in range(_SWEEPS):
+        # Among many clusters, further sweeps let the widest one gather every other's outliers.
+        for _ in range(_SWEEPS if membership.shape[1] <= _FEW_CLUSTERS else 1):
             sizes = membership.sum(0)[:, None] + 1e-3
             centres = membership.T @ subspace / sizes
             scatter = (membership.T @ subspace.square() - sizes * centres.square()).clamp_min(0)
