@@ -5,14 +5,14 @@ from torch import Tensor
 
 from mufacet._scmnmf.coverage import Index
 from mufacet._scmnmf.objective import Penalties, Sums
-from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.target import Completed, Target
 from mufacet._scmnmf.updates import TINY, descend_rows, descend_unit_rows, onto_simplex
 
 
 class ScoreBlock:
     """The problem in W for fixed loadings. Setting it up takes the one sparse product that it needs."""
 
-    def __init__(self, target: Target, loadings: Tensor, penalties: Penalties) -> None:
+    def __init__(self, target: Target | Completed, loadings: Tensor, penalties: Penalties) -> None:
         self.cells, self.weight = target.coverage.cells, penalties.clusters
         identity = torch.eye(len(loadings)).to(loadings)
         self.grams = target.coverage.feature_products(loadings, loadings) + self.weight * identity

@@ -18,9 +18,9 @@ from mufacet._data.results import storable
 from mufacet._data.sources import Modalities
 from mufacet._data.study import Study
 from mufacet._scmnmf import streaming, training
-from mufacet._scmnmf.imputation import get_imputed, model_modality
 from mufacet._scmnmf.module import Factorization
-from mufacet._scmnmf.options import Options, Schedule, by_modality
+from mufacet._scmnmf.options import Options, Schedule, by_modality, modality_shares
+from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.ranks import Ranks
 from mufacet._scmnmf.results import factor_names
 
@@ -88,9 +88,7 @@ class SCMNMF(MultiomeModel):
         options = Options(
             n_clusters=n_clusters,
             n_factors=n_factors,
-            modality_weights=None
-            if modality_weights is None
-            else by_modality("modality_weights", modality_weights, self.study),
+            modality_weights=modality_shares(modality_weights, self.study),
             loading_sparsity=by_modality("loading_sparsity", loading_sparsity, self.study),
             score_sparsity=score_sparsity,
             cluster_weight=cluster_weight,
@@ -109,6 +107,13 @@ class SCMNMF(MultiomeModel):
         self.evidence_: pd.DataFrame | None = None
         # W and B of the model's own cells, and of a query while it is in use: one solve gives both.
         self._fitted: WeakKeyDictionary[Study, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+
+    # Weak references cannot be pickled, as joblib and multiprocessing need.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitted": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fitted=WeakKeyDictionary())
 
     def train(
         self,
@@ -171,7 +176,7 @@ class SCMNMF(MultiomeModel):
     def modality_weights(self) -> dict[str, float]:
         """Each modality's share of the signal that was factorised."""
         self._require_trained()
-        return dict(zip(self.module.names, self.module.preparation.shares.tolist(), strict=True))
+        return self.module.preparation.joint.modality_weights()
 
     @property
     def variance_explained(self) -> pd.DataFrame:
@@ -195,7 +200,7 @@ class SCMNMF(MultiomeModel):
     def get_loadings(self, modality: str) -> pd.DataFrame:
         """Give a modality's H as features by factors, with zeros for the features that were not selected."""
         self._require_trained()
-        name, kept = model_modality(self.schema, modality), self.module.preparation.features
+        name, kept = self.schema.resolve(modality), self.module.preparation.features
         parts = dict(zip(kept, self.module.loadings.split([len(each) for each in kept.values()], dim=1), strict=True))
         names = self.schema.var_names[name]
         return self._by_factor(
@@ -215,18 +220,17 @@ class SCMNMF(MultiomeModel):
         study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         return pd.DataFrame(self._membership(study), index=study.user_names, columns=self._cluster_names())
 
-    get_imputed = get_imputed
-
     def _estimator(
         self, study: Study, name: str, features: np.ndarray, library_size: float | None
     ) -> Callable[[np.ndarray], np.ndarray]:
         module, (scores, membership) = self.module, self._solve(study)
-        readout = module.readouts[module.names.index(name)]
+        estimator, preparation = module.estimators[module.names.index(name)], self._preparation_for(study)
+        device = module.loadings.device
 
         def estimate(rows: np.ndarray) -> np.ndarray:
-            depth = module.depth(name, study.read(rows))
-            basis = torch.cat([scores[rows], membership[rows]], dim=1).T.to(depth)
-            return readout(basis, depth, torch.as_tensor(features, device=depth.device), library_size).numpy(force=True)
+            basis = torch.cat([scores[rows], membership[rows]], dim=1).T.to(device)
+            columns = torch.as_tensor(features, device=device)
+            return estimator(preparation, study.read(rows), basis, columns, library_size).numpy(force=True)
 
         return estimate
 
@@ -243,11 +247,13 @@ class SCMNMF(MultiomeModel):
 
     def _solve(self, study: Study) -> tuple[Tensor, Tensor]:
         if study not in self._fitted:
-            preparation = self.module.preparation
-            if study.n_levels != tuple(map(len, self.schema.design.levels.values())):
-                preparation = preparation.adapted(study.sample(self.train_params_["sample_size"], seed=0))
-            self._fitted[study] = streaming.embed(self.module, preparation, study, Ranks())
+            self._fitted[study] = streaming.embed(self.module, self._preparation_for(study), study, Ranks())
         return self._fitted[study]
+
+    def _preparation_for(self, study: Study) -> Preparation:
+        if study.n_levels == tuple(map(len, self.schema.design.levels.values())):
+            return self.module.preparation
+        return self.module.preparation.adapted(study.sample(self.train_params_["sample_size"], seed=0))
 
     def _cluster_names(self) -> list[str]:
         return [str(cluster) for cluster in range(self.n_clusters)]

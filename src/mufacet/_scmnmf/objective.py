@@ -26,8 +26,8 @@ class Factors:
 
     @classmethod
     def unclustered(cls, scores: Tensor, loadings: Tensor) -> Self:
-        """Wrap a plain factorisation, which has no clusters."""
-        return cls(scores, loadings, scores.new_zeros(scores.shape[1], 0), scores.new_zeros(0, len(scores)))
+        """Wrap a plain factorisation, as one cluster whose profile is the mean cell."""
+        return cls(scores, loadings, scores.new_ones(scores.shape[1], 1), scores.mean(1)[None])
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,16 @@
 """The settings of a model and of its training, checked before any work is done."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
 
+from mufacet._core.clustering import check_n_clusters
 from mufacet._data import limits
 from mufacet._data.log import listing
 from mufacet._data.study import Study
+from mufacet._scmnmf.checks import check_count, check_rank, check_weight
 
 # The most dense arrays with a row a factor or cluster that are alive at once, counted generously.
 N_COPIES = 12
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse anything but an integer of at least ``least``."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
-
-
-def check_weight(name: str, value: object) -> None:
-    """Refuse anything but a finite number that is not negative."""
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
-
-
-def check_rank(n_factors: int, n_cells: int, n_features: int) -> None:
-    """Refuse more factors than a matrix of this shape can have."""
-    if n_factors > (most := min(n_cells, n_features)):
-        raise ValueError(
-            f"n_factors={n_factors} is above the rank that the data allows: {n_cells:,} cells and {n_features:,} "
-            f"usable features have at most {most:,} factors. Use n_factors={most} or fewer."
-        )
 
 
 @dataclass(frozen=True)
@@ -40,8 +19,8 @@ class Options:
 
     n_clusters: int | None
     n_factors: int
-    modality_weights: Mapping[str, float] | None
-    loading_sparsity: Mapping[str, float]
+    modality_weights: dict[str, float] | None
+    loading_sparsity: dict[str, float]
     score_sparsity: float
     cluster_weight: float
     graph_weight: float
@@ -49,22 +28,17 @@ class Options:
     random_state: int
 
     def __post_init__(self) -> None:
-        if self.n_clusters is not None:
-            check_count("n_clusters", self.n_clusters)
         check_count("n_factors", self.n_factors)
         check_count("n_neighbors", self.n_neighbors)
         check_count("random_state", self.random_state, 0)
         for name in ("score_sparsity", "cluster_weight", "graph_weight"):
             check_weight(name, getattr(self, name))
-        if self.modality_weights is not None and not any(self.modality_weights.values()):
-            raise ValueError("modality_weights are all zero. At least one modality needs a positive weight.")
 
     def check_fits(self, study: Study, n_held: int) -> None:
         """Refuse a model that the study, with ``n_held`` of its cells in memory, or this machine cannot carry."""
         n_features = sum(map(len, study.var_names.values()))
         check_rank(self.n_factors, n_held, n_features)
-        if (self.n_clusters or 2) > n_held:
-            raise ValueError(f"n_clusters={self.n_clusters} needs more than the {n_held:,} cells that are fitted.")
+        check_n_clusters(self.n_clusters, n_held)
         width = self.n_factors + (self.n_clusters or 0)
         limits.require_memory(
             4 * width * (N_COPIES * (n_held + n_features + width) + 3 * study.n_cells),
@@ -104,3 +78,13 @@ def by_modality(name: str, value: float | Mapping[str, float], study: Study) -> 
     for weight in given.values():
         check_weight(name, weight)
     return {modality: float(given[modality]) for modality in study.kinds}
+
+
+def modality_shares(weights: Mapping[str, float] | None, study: Study) -> dict[str, float] | None:
+    """Check the user's ``modality_weights``, if there are any, and give them under the study's names."""
+    if weights is None:
+        return None
+    shares = by_modality("modality_weights", weights, study)
+    if not any(shares.values()):
+        raise ValueError("modality_weights are all zero. At least one modality needs a positive weight.")
+    return shares

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from mufacet._core.cells import Cells, Kind
 from mufacet._core.fitted import Fitted
 from mufacet._core.joint import JointReduction
-from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.target import Completed, Target
 
 DECODER_RIDGE = 1e-3
 
@@ -21,15 +21,16 @@ class Preparation(Fitted):
 
     Each modality is scaled so that the variance in its leading components is its share, and the shares sum to one.
     That is the unit of the objective, in which the default weights of the penalties suit all data alike.
+
+    ``decoder`` regresses the features on the joint space, with the intercept first. It carries what is learned in
+    that space over to the features: a cell's batch effect, and a guess at what it did not measure.
     """
 
-    shares: Tensor
-    stretch: Tensor
     centre: Tensor
     decoder: Tensor
 
     def __init__(self, kinds: dict[str, Kind]) -> None:
-        super().__init__("shares", "stretch", "centre", "decoder")
+        super().__init__("centre", "decoder")
         self.joint = JointReduction(kinds)
 
     @property
@@ -41,7 +42,9 @@ class Preparation(Fitted):
     def scales(self) -> Tensor:
         """The number by which each modality's normalised values are multiplied."""
         signal = torch.stack([reduction.variances.sum() for reduction in self.joint.reductions.values()])
-        return (self.shares / signal).sqrt()
+        shares = signal.new_tensor(list(self.joint.modality_weights().values()))
+        # A modality that does not vary has no scale, and is left out.
+        return torch.where(signal > 1e-6, (shares / signal).sqrt(), 0)
 
     @property
     def noise(self) -> Tensor:
@@ -50,31 +53,35 @@ class Preparation(Fitted):
 
     def per_feature(self, by_modality: Tensor) -> Tensor:
         """Repeat one number a modality for each of its features in the target."""
-        return torch.cat(
-            [value.expand(len(kept)) for value, kept in zip(by_modality, self.features.values(), strict=True)]
-        )
+        return torch.cat([x.expand(len(kept)) for x, kept in zip(by_modality, self.features.values(), strict=True)])
 
-    def fit_transform(self, cells: Cells, seed: int, shares: list[float] | None = None) -> tuple[Target, Tensor]:
+    def fit_transform(
+        self, cells: Cells, seed: int, shares: dict[str, float] | None = None
+    ) -> tuple[Completed, Tensor]:
         """Learn from some cells and transform them; ``shares`` overrides those found from the data."""
-        points = self.joint.fit_uncorrected(cells, seed)
-        found = points.new_tensor(list(self.joint.modality_weights().values()))
-        self.shares = found if shares is None else points.new_tensor(shares) / sum(shares)
-        self.stretch = (
-            (self.shares / found.clamp(min=1e-12))
-            .sqrt()
-            .repeat_interleave(torch.tensor(self.joint.widths, device=points.device))
-        )
+        points = self.joint.fit_uncorrected(cells, seed, shares)
         target, offsets = self._uncorrected_target(cells), self.joint.offsets(points, cells)
         self.centre = (points - offsets).mean(0)
-        if cells.n_levels or cells.covariates.size:
-            # Batch effects are found in the joint space; this regression says what a move there does to each feature.
-            self.decoder = target.regress(torch.cat([target.ones, points.T]), DECODER_RIDGE)[1:]
-        return self._corrected(target, points, offsets)
+        self.decoder = target.regress(torch.cat([target.ones, points.T]), DECODER_RIDGE)
+        return self._corrected(target, points, offsets, cells)
 
-    def transform(self, cells: Cells) -> tuple[Target, Tensor]:
-        """Give the cells' target, and their unit vectors in the corrected joint space."""
+    def transform(self, cells: Cells) -> tuple[Completed, Tensor]:
+        """Give the cells' data and their :meth:`positions`."""
         points = self.joint.uncorrected(cells)
-        return self._corrected(self._uncorrected_target(cells), points, self.joint.offsets(points, cells))
+        return self._corrected(self._uncorrected_target(cells), points, self.joint.offsets(points, cells), cells)
+
+    def positions(self, cells: Cells) -> Tensor:
+        """Give the cells' unit vectors in the corrected joint space."""
+        return normalize(self.joint.transform(cells) - self.centre)
+
+    def without(self, name: str, positions: Tensor) -> Tensor:
+        """Drop one modality's columns from positions."""
+        parts = zip(self.joint.names, positions.split(self.joint.widths, dim=1), strict=True)
+        return torch.cat([part for other, part in parts if other != name], dim=1)
+
+    def depth(self, name: str, cells: Cells) -> Tensor:
+        """Give each cell's total count in a modality, which is 0 where it was not measured."""
+        return self.centre.new_tensor(self.joint.reductions[name].normalizer.depth(cells.counts[name]))
 
     def adapted(self, cells: Cells) -> Self:
         """Give a copy that has also learned the effects of these cells' unseen batches."""
@@ -86,9 +93,12 @@ class Preparation(Fitted):
             counts, normalizer = cells.counts[name], reduction.normalizer
             panels = counts.panels[:, normalizer.features.numpy(force=True)]
             blocks.append(replace(counts, matrix=normalizer.transform(counts) * scale, panels=panels, preferred=None))
-        return Target(blocks, self.shares.device)
+        return Target(blocks, self.centre.device)
 
-    def _corrected(self, target: Target, points: Tensor, offsets: Tensor) -> tuple[Target, Tensor]:
-        if len(self.decoder):
-            target.offsets, target.decoder = offsets.T.contiguous(), self.decoder
-        return target, normalize((points - offsets - self.centre) * self.stretch)
+    def _corrected(self, target: Target, points: Tensor, offsets: Tensor, cells: Cells) -> tuple[Completed, Tensor]:
+        if cells.n_levels or cells.covariates.size:
+            target.offsets, target.decoder = offsets.T.contiguous(), self.decoder[1:]
+        corrected = points - offsets
+        return Completed(target, torch.cat([target.ones, corrected.T]), self.decoder), normalize(
+            corrected - self.centre
+        )

@@ -10,7 +10,7 @@ from torch.nn.functional import embedding_bag
 from mufacet._core.neighbors import approximate_neighbors
 from mufacet._scmnmf.blocks import MembershipBlock, ScoreBlock
 from mufacet._scmnmf.objective import Factors, Penalties
-from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.target import Completed, Target
 
 # A fixed count, not a stopping rule, so that a cell's result does not depend on the cells that come with it.
 N_ROUNDS = 15
@@ -40,7 +40,9 @@ class Prior:
         return cls(membership, membership.new_ones(len(membership), dtype=torch.bool))
 
 
-def project(target: Target, loadings: Tensor, profiles: Tensor, prior: Prior, penalties: Penalties) -> Factors:
+def project(
+    target: Target | Completed, loadings: Tensor, profiles: Tensor, prior: Prior, penalties: Penalties
+) -> Factors:
     """Minimise over W and B, with ``|B - prior|^2`` as the graph term. The problem is convex, and each cell's own."""
     score_block, membership_block = ScoreBlock(target, loadings, penalties), MembershipBlock(profiles, 1, penalties)
     free = (~prior.known).nonzero().ravel()

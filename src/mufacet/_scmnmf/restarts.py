@@ -11,8 +11,8 @@ from mufacet._scmnmf.solver import factorize
 from mufacet._scmnmf.target import Target
 from mufacet._scmnmf.updates import TINY
 
-# With no clusters this is a slight ridge on W. It bounds the score of a factor whose features a cell did not measure.
-RIDGE = Penalties(clusters=1e-3)
+# A slight pull of W towards the mean cell. It bounds the score of a factor whose features a cell did not measure.
+RIDGE = Penalties(clusters=0.05)
 
 
 def restart(target: Target, n_factors: int, seed: int, number: int, *, tol: float, max_iter: int) -> Factors:

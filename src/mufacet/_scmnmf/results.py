@@ -10,6 +10,9 @@ from mufacet._data.kinds import resolve_name
 from mufacet._data.log import listing
 from mufacet._data.lookup import Data, as_list, get_result
 from mufacet._data.sources import find_sources
+from mufacet._scmnmf.informative import RULES
+
+Wanted = int | str | Sequence[int | str]
 
 
 def factor_names(n_factors: int) -> list[str]:
@@ -42,7 +45,14 @@ def stored_loadings(data: Data, key: str, modalities: str | Sequence[str] | None
     return {name: tables[name] for name in wanted.values() if name is not None}
 
 
-def choose_factors(names: Sequence[str], factors: int | str | Sequence[int | str]) -> list[str]:
+def stored_scores(result: Any, loadings: pd.DataFrame, by: str) -> pd.DataFrame:
+    """Score one modality's features for each factor or for each cluster."""
+    profiles = result["cluster_profiles"]
+    scores = RULES[by](loadings.to_numpy(), profiles.to_numpy(), np.asarray(result["cluster_sizes"]))
+    return pd.DataFrame(scores, index=loadings.index, columns=profiles.columns if by == "factor" else profiles.index)
+
+
+def choose_factors(names: Sequence[str], factors: Wanted) -> list[str]:
     """Give the names of factors that were asked for by name or by number, counting from 1."""
     asked = [factors] if isinstance(factors, int | np.integer | str) else list(factors)
     chosen = [factor if isinstance(factor, str) else f"factor_{factor}" for factor in asked]

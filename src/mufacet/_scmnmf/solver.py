@@ -11,7 +11,7 @@ from mufacet._scmnmf.blocks import MembershipBlock, ScoreBlock, update_shared
 from mufacet._scmnmf.graph import Graph
 from mufacet._scmnmf.objective import Factors, Penalties, Sums, objective_terms
 from mufacet._scmnmf.start import start_factors
-from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.target import Completed, Target
 
 # The Gram matrices are cached, so extra passes over a block cost far less than the sparse product that sets it up.
 N_SCORE_PASSES = 3
@@ -72,7 +72,7 @@ def factorize(
     target: Target, n_factors: int, penalties: Penalties, *, tol: float, max_iter: int, restart: int | None = None
 ) -> Factors:
     """Factorise the target alone, with no clusters."""
-    factors = Factors.unclustered(*start_factors(target, n_factors, restart))
+    factors = Factors.unclustered(*start_factors(Completed.with_means(target), n_factors, restart))
     for factors, _ in islice(descend(target, factors, penalties, tol=tol), max_iter):  # noqa: B007, B020
         pass
     return factors

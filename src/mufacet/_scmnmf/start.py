@@ -1,13 +1,11 @@
 """A deterministic start for the factors, found in a low-rank sketch of the data."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from mufacet._core.reduction import orthonormal
-from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.target import Completed
 from mufacet._scmnmf.updates import TINY, descend_rows
 
 OVERSAMPLING = 7
@@ -18,12 +16,12 @@ N_SKETCH_FEATURES = 2_048
 SKETCH_MOMENTUM = 0.8
 
 
-def start_factors(target: Target, n_factors: int, restart: int | None = None) -> tuple[Tensor, Tensor]:
+def start_factors(data: Completed, n_factors: int, restart: int | None = None) -> tuple[Tensor, Tensor]:
     """Give non-negative scores and unit loadings near a good optimum.
 
     With ``restart``, the seed of a random start, each value leads to an optimum of its own.
     """
-    basis, weights = sketch(target, n_factors + OVERSAMPLING)
+    basis, weights = sketch(data, n_factors + OVERSAMPLING)
     if restart is None:
         loadings = sparsest_rotation(normalize(weights[:n_factors])).clamp(min=0)
     else:
@@ -35,21 +33,14 @@ def start_factors(target: Target, n_factors: int, restart: int | None = None) ->
     return scores * lengths, loadings / lengths
 
 
-def sketch(target: Target, rank: int) -> tuple[Tensor, Tensor]:
-    """Approximate the target by ``basis.T @ weights``, a truncated SVD with feature means where nothing was measured."""
-    coverage, ones = target.coverage, target.ones
-    means = target.regress(ones)
-    gaps = replace(coverage, measured=1 - coverage.measured)
-
-    def collect(basis: Tensor) -> Tensor:
-        return target.collect(basis) + gaps.collect(basis, ones, means)
-
+def sketch(data: Completed, rank: int) -> tuple[Tensor, Tensor]:
+    """Approximate the data by ``basis.T @ weights``, a truncated SVD, found by subspace iteration."""
+    target = data.target
     rank = min(rank, target.n_cells, target.n_features)
-    basis = torch.randn(rank, target.n_cells, generator=torch.Generator().manual_seed(0)).to(ones)
+    basis = torch.randn(rank, target.n_cells, generator=torch.Generator().manual_seed(0)).to(target.ones)
     for _ in range(N_POWER_STEPS):
-        weights = collect(basis)
-        basis = orthonormal((target.project(weights) + gaps.project(weights, ones, means)).T).T
-    weights = collect(basis)
+        basis = orthonormal(data.project(data.collect(basis)).T).T
+    weights = data.collect(basis)
     rotation = torch.linalg.eigh((weights @ weights.T).cpu()).eigenvectors.flip(1).T.to(basis)
     return rotation @ basis, rotation @ weights
 

@@ -31,7 +31,8 @@ def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float
     groups = []
 
     def summarize(cells: Cells) -> Sums:
-        target, points = module.preparation.transform(cells)
+        data, points = module.preparation.transform(cells)
+        target = data.target
         groups[:] = target.coverage.features
         prior = module.prior(points)
         factors = module.project(target, prior)
@@ -52,7 +53,7 @@ def embed(module: Factorization, preparation: Preparation, study: Study, ranks: 
     scores = torch.zeros(study.n_cells, len(module.loadings))
     membership = torch.zeros(study.n_cells, len(module.profiles))
     for cells in own_chunks(study, ranks):
-        target, points = preparation.transform(cells)
-        factors = module.project(target, module.prior(points))
+        data, points = preparation.transform(cells)
+        factors = module.project(data, module.prior(points))
         scores[cells.index], membership[cells.index] = factors.scores.T.cpu(), factors.membership.cpu()
     return ranks.add_up(scores, module.loadings.device), ranks.add_up(membership, module.loadings.device)

@@ -1,7 +1,9 @@
 """The matrix that is factorised: sparse, with unmeasured blocks, less a low-rank batch term."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -86,3 +88,28 @@ class Target:
         """Give each feature's sum of squared residuals from ``scores.T @ loadings``."""
         change = self.coverage.collect(scores, scores, loadings) - 2 * self.collect(scores)
         return (self.squares + (change * loadings).sum(0).cpu()).clamp(min=0)
+
+
+class Completed:
+    """A target whose unmeasured entries are taken from ``basis.T @ coefficients``."""
+
+    def __init__(self, target: Target, basis: Tensor, coefficients: Tensor) -> None:
+        self.target, self.guess = target, (basis, coefficients)
+        measured = target.coverage.measured
+        self.gaps = None if measured.all() else replace(target.coverage, measured=1 - measured)
+        self.coverage = Coverage([slice(None)], [slice(None)], measured.new_ones(1, 1))
+
+    @classmethod
+    def with_means(cls, target: Target) -> Self:
+        """Put each feature's mean where it was not measured."""
+        return cls(target, target.ones, target.regress(target.ones))
+
+    def project(self, loadings: Tensor) -> Tensor:
+        """Multiply each cell by each row of ``loadings``."""
+        product = self.target.project(loadings)
+        return product if self.gaps is None else product + self.gaps.project(loadings, *self.guess)
+
+    def collect(self, scores: Tensor) -> Tensor:
+        """Multiply each feature by each row of ``scores``."""
+        product = self.target.collect(scores)
+        return product if self.gaps is None else product + self.gaps.collect(scores, *self.guess)

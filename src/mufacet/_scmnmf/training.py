@@ -18,10 +18,11 @@ from mufacet._data.log import logger
 from mufacet._data.study import Study
 from mufacet._scmnmf import streaming
 from mufacet._scmnmf.blocks import ScoreBlock
+from mufacet._scmnmf.checks import check_rank
 from mufacet._scmnmf.graph import Graph, choose_anchors
 from mufacet._scmnmf.module import Factorization
 from mufacet._scmnmf.objective import Factors
-from mufacet._scmnmf.options import Options, Schedule, check_rank
+from mufacet._scmnmf.options import Options, Schedule
 from mufacet._scmnmf.projection import Prior
 from mufacet._scmnmf.ranks import Ranks
 from mufacet._scmnmf.restarts import RIDGE, agreement, consensus, restart
@@ -70,7 +71,8 @@ def train(module: Factorization, study: Study, options: Options, schedule: Sched
     if is_sampled:
         report.fitted = None if report.interrupted else streaming.embed(module, module.preparation, study, ranks)
     membership = module.reference_membership.cpu() if report.fitted is None else report.fitted[1]
-    order = membership.argmax(1).bincount(minlength=membership.shape[1]).argsort(descending=True, stable=True)
+    sizes, order = membership.argmax(1).bincount(minlength=membership.shape[1]).sort(descending=True, stable=True)
+    module.cluster_sizes = sizes.to(module.profiles.device)
     module.reorder_clusters(order.to(module.profiles.device))
     if report.fitted is not None:
         report.fitted = report.fitted[0], membership[:, order]
@@ -81,10 +83,11 @@ class SampleFit:
     """The fit to the cells in memory, which become the module's reference. Building it finds the start."""
 
     def __init__(self, module: Factorization, study: Study, options: Options, schedule: Schedule) -> None:
-        self.module, self.schedule, seed = module, schedule, options.random_state
+        self.module, self.options, self.schedule = module, options, schedule
+        seed = options.random_state
         self.cells = study.sample(schedule.sample_size, seed)
-        shares = None if options.modality_weights is None else list(options.modality_weights.values())
-        self.target, points = module.preparation.fit_transform(self.cells, seed, shares)
+        self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
+        self.target = self.data.target
         check_rank(options.n_factors, self.target.n_cells, self.target.n_features)
 
         first_cut = cut(points, options.n_clusters, seed)
@@ -92,13 +95,13 @@ class SampleFit:
         neighbors, _ = neighbor_graph(points, min(options.n_neighbors, len(points) - 1), seed)
         confidence = points.new_tensor(first_cut.confidence)
         self.graph = Graph(neighbors, choose_anchors(labels, neighbors, confidence, ANCHOR_SHARE))
-        self.evidence, module.reference = first_cut.evidence, points
+        self.evidence, module.reference = first_cut.evidence, points.contiguous()
 
         self.runs: list[Tensor] = []
-        scores, loadings = self._start(options)
+        scores, loadings = self._start()
         membership = one_hot(labels).to(scores)
         self.factors = Factors(scores, loadings, membership, group_means(scores.T, labels, membership.shape[1])[0])
-        self._set_penalties(options)
+        self._set_penalties()
 
     def solve(self, history: list[dict[str, float]]) -> None:
         """Descend on the whole objective, keeping the module and ``history`` at the last finished sweep."""
@@ -119,19 +122,21 @@ class SampleFit:
         module, prior = self.module, Prior.certain(self.module.reference_membership)
         explained = variance_explained(self.target, module.project(self.target, prior).scores, module.loadings)
         order = explained.sum(1).argsort(descending=True, stable=True)
-        module.loadings, module.profiles = module.loadings[order], module.profiles[:, order]
+        module.loadings, module.profiles = module.loadings[order], module.profiles[:, order].contiguous()
         module.variance_explained = explained[order]
         if self.runs:
             module.stability = agreement(module.loadings, self.runs)
         # Coordinate descent follows the order of the factors, so the scores are found again in the final one.
-        factors = module.project(self.target, prior)
-        module.fit_readouts(self.cells, factors)
+        factors = module.project(self.data, prior)
+        basis = torch.cat([factors.scores, factors.membership.T])
+        for estimator in module.estimators:
+            estimator.fit(module.preparation, self.cells, module.reference, basis, self.options.random_state)
         return factors.scores.T.contiguous().cpu(), factors.membership.cpu()
 
-    def _start(self, options: Options) -> tuple[Tensor, Tensor]:
-        target, schedule = self.target, self.schedule
+    def _start(self) -> tuple[Tensor, Tensor]:
+        target, options, schedule = self.target, self.options, self.schedule
         if schedule.n_restarts == 1:
-            return start_factors(target, options.n_factors)
+            return start_factors(self.data, options.n_factors)
         for number in tqdm(range(schedule.n_restarts), "Restarts", disable=not schedule.progress_bar, leave=False):
             run = restart(
                 target, options.n_factors, options.random_state, number, tol=schedule.tol, max_iter=schedule.max_iter
@@ -143,9 +148,9 @@ class SampleFit:
         )
         return scores, loadings
 
-    def _set_penalties(self, options: Options) -> None:
+    def _set_penalties(self) -> None:
         """Turn each sparsity, given in standard errors of the entries that it thresholds, into a fixed weight."""
-        module, factors = self.module, self.factors
+        module, options, factors = self.module, self.options, self.factors
         noise = module.preparation.per_feature(module.preparation.noise)
         sparsity = module.preparation.per_feature(noise.new_tensor(list(options.loading_sparsity.values())))
         module.loading_penalty = 2 * sparsity * noise * (factors.scores.square().mean() / self.target.n_cells).sqrt()

@@ -76,9 +76,9 @@ def scmnmf(
     ``mdata[modality].varm["scmnmf"]``
         H transposed, features by factors; zero for features that were not selected.
     ``uns["scmnmf"]``
-        ``params``, ``n_clusters``, ``history``, ``modality_weights``, ``variance_explained`` and
-        ``cluster_profiles`` (F); where they apply, ``n_clusters_evidence``, ``factor_stability``,
-        ``pass_history`` and a query's ``coverage``.
+        ``params``, ``n_clusters``, ``history``, ``modality_weights``, ``variance_explained``,
+        ``cluster_profiles`` (F) and ``cluster_sizes`` (in the training data); where they apply,
+        ``n_clusters_evidence``, ``factor_stability``, ``pass_history`` and a query's ``coverage``.
 
     Examples
     --------
@@ -138,6 +138,7 @@ def scmnmf(
             "modality_weights": model.modality_weights,
             "variance_explained": model.variance_explained,
             "cluster_profiles": model.cluster_profiles,
+            "cluster_sizes": model.module.cluster_sizes.numpy(force=True),
             "n_clusters_evidence": model.evidence_,
             "factor_stability": None if stability is None else stability.to_numpy(),
             "pass_history": model.pass_history_,

@@ -1,0 +1,79 @@
+"""Choosing the number of factors, by the error on entries that a factorisation did not see."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from mufacet._core.cells import Counts
+from mufacet._core.sparse import per_entry
+from mufacet._scmnmf.restarts import match, restart
+from mufacet._scmnmf.target import Target
+from mufacet._scmnmf.updates import TINY
+
+N_FOLDS = 5
+
+
+def hold_out(target: Target, rng: np.random.Generator) -> tuple[Target, Target]:
+    """Split the measured entries in two: each fold of cells keeps back its own fold of the features."""
+    cell_fold = rng.permutation(target.n_cells) % N_FOLDS
+    kept, held = [], []
+    for block in target.blocks:
+        is_held = rng.permutation(block.matrix.shape[1]) % N_FOLDS == np.arange(N_FOLDS)[:, None]
+        kept.append(_restricted(block, cell_fold, ~is_held))
+        held.append(_restricted(block, cell_fold, is_held))
+    device = target.ones.device
+    return Target(kept, device, target.offsets, target.decoder), Target(held, device, target.offsets, target.decoder)
+
+
+def _restricted(block: Counts, fold: np.ndarray, allowed: np.ndarray) -> Counts:
+    matrix = block.matrix.copy()
+    matrix.data *= allowed[per_entry(matrix, fold), matrix.indices]
+    matrix.eliminate_zeros()
+    panels = (block.panels[:, None] & allowed).reshape(-1, allowed.shape[1])
+    return replace(
+        block, matrix=matrix, panel=np.where(block.measured, block.panel * N_FOLDS + fold, -1), panels=panels
+    )
+
+
+def compare_ranks(
+    target: Target, ranks: Iterable[int], n_restarts: int, seed: int, *, tol: float, max_iter: int
+) -> pd.DataFrame:
+    """Fit each of the ascending ranks from several random starts, each of which holds out entries of its own.
+
+    Errors are relative to that of the feature means. The rank that is chosen is the smallest whose held-out error
+    is within one standard error of the least, with all ranks compared on the same held-out entries.
+    """
+    rng = np.random.default_rng(seed)
+    splits = [hold_out(target, rng) for _ in range(n_restarts)]
+    baselines = np.array(
+        [
+            [float(part.residual_squares(target.ones, split[0].regress(target.ones)).sum()) for part in split]
+            for split in splits
+        ]
+    ).clip(min=TINY)
+    tried, errors, stability = [], [], []
+    for rank in ranks:
+        runs = [restart(kept, rank, seed, i, tol=tol, max_iter=max_iter) for i, (kept, _) in enumerate(splits)]
+        squares = [
+            [float(part.residual_squares(run.scores, run.loadings).sum()) for part in split]
+            for run, split in zip(runs, splits, strict=True)
+        ]
+        tried.append(rank)
+        errors.append(squares / baselines)
+        stability.append(np.mean([float(match(a.loadings, b.loadings)[1].mean()) for a, b in combinations(runs, 2)]))
+    training, held_out = np.moveaxis(errors, 2, 0)
+    excess = held_out - held_out[held_out.mean(1).argmin()]
+    standard_error = excess.std(1, ddof=1) / n_restarts**0.5
+    return pd.DataFrame(
+        {
+            "n_factors": tried,
+            "held_out_error": held_out.mean(1),
+            "standard_error": standard_error,
+            "training_error": training.mean(1),
+            "stability": stability,
+            "chosen": np.arange(len(tried)) == np.argmax(excess.mean(1) <= standard_error),
+        }
+    )
