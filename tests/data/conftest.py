@@ -45,6 +45,6 @@ def fit(method):
 
     def fit(data, **options):
         defaults = {} if "model" in options else {"n_clusters": 3, **brief}
-        return getattr(mf.tl, method)(data, accelerator="cpu", **defaults | options)
+        return getattr(mf.tl, method)(data, accelerator="cpu", progress_bar=False, **defaults | options)
 
     return fit

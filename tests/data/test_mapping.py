@@ -134,6 +134,29 @@ def test_a_rerun_leaves_no_stale_facet(mdata, fit, method):
     assert list(mdata.obs[method].cat.categories) == ["0", "1"]
 
 
+def test_imputing_never_replaces_the_counts(mdata, fit):
+    mdata["adt"].layers["counts"], mdata["adt"].X = mdata["adt"].X, mdata["adt"].X.log1p()
+    with pytest.raises(ValueError, match="holds the counts of 'adt'"):
+        mf.tl.impute(mdata, fit(mdata), key_added="counts")
+    assert "counts" not in mdata["rna"].layers
+
+
+def test_a_lazy_layer_of_lazy_data_equals_the_table(mdata, fit, tmp_path, streaming, monkeypatch):
+    monkeypatch.setattr(limits, "DENSE_LAYER_BYTES", 0)
+    mdata.write(tmp_path / "cells.h5mu")
+    lazy = mf.read_backed(tmp_path / "cells.h5mu")
+    model = fit(lazy)
+    mf.tl.impute(lazy, model, modalities="rna")
+    lazy.write(tmp_path / "results.h5mu")
+    layer, table = md.read_h5mu(tmp_path / "results.h5mu")["rna"].layers["imputed"], model.get_imputed("gex")
+    np.testing.assert_allclose(layer, table, rtol=1e-3, atol=1e-5)
+    chosen = list(table.columns[[7, 2]])
+    pd.testing.assert_frame_equal(model.get_imputed("rna", features=chosen), table[chosen], rtol=1e-3)
+    monkeypatch.setattr(limits, "available_memory", lambda: 1000)
+    with pytest.raises(MemoryError, match="120 cells by 60 features needs about .*`features=`"):
+        model.get_imputed("rna")
+
+
 def awkward_studies(mdata):
     rna, adt = mdata["rna"], mdata["adt"]
     yield "50 cells, two antibodies", md.MuData({"rna": rna[:50].copy(), "adt": adt[:50, :2].copy()}), {}

@@ -16,11 +16,13 @@ from mufacet._data.scan import Scan, drop_nan
 class Place:
     """Where a modality came from, and so where its results go.
 
-    ``holder`` is its key in a MuData, or ``None`` for an AnnData. ``rows`` and ``columns`` give the position there
-    of each of the study's cells and features, or -1. ``owned`` lists all the columns there that are this modality's.
+    ``holder`` is its key in a MuData, or ``None`` for an AnnData, and ``slot`` is the matrix that was read. ``rows``
+    and ``columns`` give the position there of each of the study's cells and features, or -1. ``owned`` lists all the
+    columns there that are this modality's.
     """
 
     holder: str | None
+    slot: str
     rows: np.ndarray
     columns: np.ndarray
     owned: np.ndarray

@@ -20,6 +20,15 @@ from mufacet._data.study import Study
 _BLOCKS_PER_PIECE = 4
 
 
+def check_layer(data: Data, study: Study, modality: str, key: str) -> None:
+    """Refuse, before anything is written, a layer that has no modality to go to or that would replace counts."""
+    place = _place(study, modality)
+    if key == place.slot:
+        raise ValueError(
+            f"layers[{key!r}] holds the counts of {modality!r}, which would be lost. Use another key_added."
+        )
+
+
 def write_estimate(
     data: Data, study: Study, modality: str, key: str, compute_rows: Callable[[np.ndarray], np.ndarray]
 ) -> list[str]:
@@ -79,13 +88,18 @@ def write_var(data: Data, study: Study, modality: str, key: str, values: np.ndar
     return [f"{prefix}var[{key!r}]"]
 
 
-def _destination(data: Data, study: Study, modality: str) -> tuple[AnnData, Place, str]:
+def _place(study: Study, modality: str) -> Place:
     place = study.assays[study.resolve(modality)].place
     if place is None:
         raise ValueError(
             f"The data has no modality {modality!r} to write to, only {listing(study.present)}. "
             f"`model.get_imputed({modality!r}, mdata=...)` predicts one that was not measured."
         )
+    return place
+
+
+def _destination(data: Data, study: Study, modality: str) -> tuple[AnnData, Place, str]:
+    place = _place(study, modality)
     make_actual(data)
     adata = data if place.holder is None else modalities_of(data)[place.holder]
     make_actual(adata)

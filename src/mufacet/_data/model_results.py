@@ -34,8 +34,7 @@ def write_model_results(
     codes, confidence = model._assign(study, embedding)
     clusters = as_clustering(study.to_user_order(codes), getattr(model, "n_clusters", None))
     # Mapping the training data gives the embedding that its facets were found in, so they still hold.
-    has_facets = mapped and data is model.adata and bool(facet_keys(data, _keys.embedding(model.key_)))
-    keep_facets = has_facets and model._training_study is not None
+    keep_facets = mapped and study is model._training_study and bool(facet_keys(data, _keys.embedding(model.key_)))
     reference = model._reference([]) if mapped and not keep_facets else Reference()
     votes = {column: reference.transfer(column, study, embedding) for column in reference.voters}
     history = model.history_

@@ -136,7 +136,8 @@ def _read_assays(
         scan = Scan(where, (entry.known or source).kind == "adt", batch.codes.astype(np.int64), stored)
         values = scan_values(readers[name], rows[name], scan, stream=name in streamed)
         measured = measured_features(scan, list(batch.categories), entry.known)
-        place = Place(source.holder, rows[name], np.where(stored, source.columns[entry.columns], -1), source.columns)
+        columns = np.where(stored, source.columns[entry.columns], -1)
+        place = Place(source.holder, entry.found.slot, rows[name], columns, source.columns)
         read[name] = Assay(values, place, *panels_of(scan, measured), scan.has_nan), scan, measured
     return read
 

@@ -81,6 +81,11 @@ class Study:
         return {name: 0.0 if place is None else float(np.mean(place.columns >= 0)) for name, place in places.items()}
 
     @property
+    def has_unseen_levels(self) -> bool:
+        """Whether there are batches, or levels of other covariates, that the training data lacked."""
+        return self.n_levels != tuple(map(len, self.schema.design.levels.values()))
+
+    @property
     def in_memory(self) -> bool:
         """Whether reading cells touches no file."""
         return not self._on_disk
