@@ -53,6 +53,11 @@ class JointReduction(Fitted):
         """The number of columns that each modality has in the joint space."""
         return [len(reduction.variances) for reduction in self.reductions.values()]
 
+    @property
+    def reliability(self) -> Tensor:
+        """The share of each column's variance that is signal."""
+        return torch.cat([reduction.reliability for reduction in self.reductions.values()])
+
     def modality_weights(self) -> dict[str, float]:
         """Give each modality's share of the joint space's variance."""
         shares = (float(part.square().sum()) for part in self.weights.split(self.widths))

@@ -1,0 +1,81 @@
+"""The decoder that training fits to one modality's counts (equations 9-16)."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._core.cells import Cells
+from .._core.design import Design
+from .._core.features import cells_per_feature
+from .._core.likelihoods import BERNOULLI, NEGATIVE_BINOMIAL, SQUARED_ERROR, ZINB
+from .._core.normalization import Normalizer
+from .._core.readout import targets
+from .._core.sparse import SparseMatrix, column_sums
+from .._core.tiles import deal_features, pick
+from .shards import Observed, exposure
+
+LIKELIHOODS = {"rna": ZINB, "atac": BERNOULLI, "adt": NEGATIVE_BINOMIAL}
+BLOCK_WIDTH = {"rna": 512, "atac": 1_024, "adt": 512}
+# Counts' worth of doubt in a feature's first slopes.
+PRIOR_COUNTS = 20.0
+
+
+class Decoder(nn.Module):
+    """Linear heads from the embedding to each parameter of a likelihood, for one block of features a step.
+
+    The mean also follows the cell's depth and covariates, so that the embedding need not.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        cells: Cells,
+        design: Design,
+        embedding: Tensor,
+        normalizer: Normalizer,
+        *,
+        count_likelihood: bool,
+    ) -> None:
+        super().__init__()
+        counts = cells.counts[name]
+        self.likelihood = LIKELIHOODS[counts.kind] if count_likelihood else SQUARED_ERROR
+        matrix, features = targets(counts), normalizer.features.numpy(force=True)
+        self.blocks = deal_features(features, np.bincount(matrix.indices)[features], BLOCK_WIDTH[counts.kind])
+
+        # For Gaussian embeddings and Poisson counts these moments are the maximum likelihood, so few steps remain.
+        depth = exposure(counts, normalizer)
+        totals = embedding.new_tensor(column_sums(matrix) + 1e-3)[:, None]
+        rates = totals / embedding.new_tensor(cells_per_feature(counts, depth) + 1e-3)[:, None]
+        weights = embedding.new_tensor(depth / depth.sum())
+        centre = weights @ embedding
+        centred = embedding - centre
+        covariance = (centred.T * weights) @ centred + 0.01 * torch.eye(len(centre), device=centre.device)
+        slopes = torch.linalg.solve(covariance, (SparseMatrix(matrix, centre.device).T @ centred).T).T / (
+            totals + PRIOR_COUNTS
+        )
+        spread = ((slopes @ covariance) * slopes).sum(1, keepdim=True)
+        # A marker of a rare type is far from Gaussian, and its slopes would overshoot.
+        slopes = slopes / (1 + spread / 4).sqrt()
+        intercepts = rates.log() - (slopes @ centre)[:, None] - 0.5 * spread / (1 + spread / 4)
+
+        heads = [torch.cat([slopes, intercepts], dim=1)]
+        for start in self.likelihood.starts:
+            heads.append(torch.zeros_like(heads[0]))
+            heads[-1][:, -1] = start
+        # Blocks by parameters by inputs by features.
+        self.heads = nn.Parameter(torch.stack(heads)[:, self.blocks].permute(1, 0, 3, 2).contiguous())
+        shape = (len(self.blocks), design.n_columns, self.blocks.shape[1])
+        self.effects = nn.Parameter(embedding.new_zeros(shape)) if design.n_columns else None
+
+    def forward(self, embedding: Tensor, design: Tensor, observed: Observed, minibatch: Tensor, step: Tensor) -> Tensor:
+        """Estimate the negative log likelihood of a cell from the block of features whose turn it is."""
+        block = step % len(self.blocks)
+        inputs = nn.functional.pad(embedding, (0, 1), value=1.0)
+        first, *others = (inputs @ pick(self.heads, block)).unbind()
+        first = first + pick(observed.log_depth, minibatch)[:, None]
+        if self.effects is not None:
+            first = torch.addmm(first, design, pick(self.effects, block))
+        mask = pick(observed.panels, block).index_select(0, pick(observed.panel, minibatch))
+        parameters = [first, *(other.clamp(-12, 8) for other in others)]
+        total = self.likelihood.log_likelihood(parameters, *observed.tiles.entries(minibatch, block), mask)
+        return total * (-len(self.blocks) / len(embedding))

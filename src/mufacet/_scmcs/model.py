@@ -1,0 +1,257 @@
+"""The scMCs model class."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict, fields
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from .._core.cells import Cells
+from .._core.checks import check_count
+from .._core.clustering import check_n_clusters, cut
+from .._core.devices import resolve_device, row_blocks
+from .._core.joint import JointReduction
+from .._data.lookup import Data
+from .._data.model import MultiomeModel
+from .._data.study import Study
+from .._data.weights import by_modality, modality_shares
+from .module import SCMCSModule
+from .objective import Objective
+from .settings import Settings
+from .training_plan import Schedule, TrainingPlan
+
+MIN_CELLS = 10
+
+
+class SCMCS(MultiomeModel):
+    """scMCs (Ren et al., 2023): one embedding of one to three of RNA, ATAC and protein, with clusters and imputation.
+
+    Parameters
+    ----------
+    mdata
+        An object given to :meth:`setup_mudata`.
+    n_clusters
+        The number of clusters. By default it is chosen by their stability.
+    n_latent, n_hidden
+        The widths of the embedding and of the hidden layers.
+    modality_weights
+        Each modality's share of the embedding at the start. By default it follows the signal that each holds.
+    individual_weights
+        The paper's lambdas: how much of each modality's own embedding enters the sum.
+    likelihood_weights
+        The weight of each modality's likelihood in the loss; the paper's first alpha is that of ATAC.
+    discriminator_weight, contrastive_weight
+        The weights of these losses, which need two modalities; 0 switches one off.
+    attention
+        Whether cells attend to other cells.
+    count_likelihoods
+        Whether to train with the ZINB, Bernoulli and negative binomial likelihoods, or else with squared error.
+    random_state
+        The seed. On a CPU, one seed and one number of threads give one result.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
+    >>> mf.SCMCS.setup_mudata(mdata)
+    >>> model = mf.SCMCS(mdata, n_clusters=4)
+    >>> model.train(max_epochs=5, progress_bar=False)
+    >>> model.get_latent_representation().shape, model.get_imputed("adt").shape
+    ((200, 40), (200, 20))
+    """
+
+    _module_cls = SCMCSModule
+    _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_", "evidence_")
+
+    def __init__(
+        self,
+        mdata: Data,
+        *,
+        n_clusters: int | None = None,
+        n_latent: int = 40,
+        n_hidden: int = 64,
+        modality_weights: Mapping[str, float] | None = None,
+        individual_weights: float | Mapping[str, float] = 1.0,
+        likelihood_weights: float | Mapping[str, float] = 1.0,
+        discriminator_weight: float = 1.0,
+        contrastive_weight: float = 0.01,
+        attention: bool = True,
+        count_likelihoods: bool = True,
+        random_state: int = 0,
+    ) -> None:
+        super().__init__(mdata)
+        study = self.study
+        if study.n_cells < MIN_CELLS:
+            raise ValueError(f"Only {study.n_cells} cells have counts, and a model needs at least {MIN_CELLS}.")
+        check_n_clusters(n_clusters, study.n_cells)
+        check_count("random_state", random_state, 0, 2**32 - 1)
+        settings = Settings(
+            n_latent,
+            n_hidden,
+            bool(attention),
+            discriminator_weight,
+            contrastive_weight,
+            bool(count_likelihoods),
+            by_modality("individual_weights", individual_weights, study),
+            by_modality("likelihood_weights", likelihood_weights, study),
+            modality_shares(modality_weights, study),
+        )
+        self.init_params_ = _plain({"n_clusters": n_clusters, **asdict(settings), "random_state": random_state})
+        self._model_summary_string = f"n_latent: {n_latent}, n_clusters: {n_clusters or 'from the data'}"
+
+    def _initialize(self, *args: Any, **kwargs: Any) -> None:
+        super()._initialize(*args, **kwargs)
+        self.train_params_: dict[str, Any] = {}
+        self.evidence_: pd.DataFrame | None = None
+        self._embeddings: WeakKeyDictionary[Study, np.ndarray] = WeakKeyDictionary()
+
+    def train(
+        self,
+        max_epochs: int | None = None,
+        *,
+        batch_size: int = 256,
+        lr: float = 1e-3,
+        sample_size: int = 20_000,
+        accelerator: str = "auto",
+        devices: int | list[int] | str = 1,
+        compile: bool = False,
+        progress_bar: bool = True,
+        **trainer_kwargs: Any,
+    ) -> None:
+        """Train the network, cluster its embedding and fit the imputation. A second call trains further.
+
+        An interrupt during the epochs ends them early, with a warning, and leaves a usable model.
+
+        Parameters
+        ----------
+        max_epochs
+            Passes over the cells. By default as many as make 300 steps, and at least one.
+        batch_size
+            Cells a step.
+        lr
+            The peak learning rate of the encoders.
+        sample_size
+            The most cells that are read at once. The components, clusters and imputation are fitted to a sample of
+            this size, while the network trains on all cells.
+        accelerator
+            ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
+        devices
+            How many devices Lightning uses, or which.
+        compile
+            Whether to compile the loss with :func:`torch.compile`, which repays only runs of many thousand steps.
+        progress_bar
+            Whether to show progress.
+        **trainer_kwargs
+            For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks`` and so on.
+        """
+        study, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
+        if device.type == "cuda" and isinstance(devices, list):
+            device = torch.device("cuda", devices[0])
+        schedule = Schedule(max_epochs, batch_size, lr, sample_size, bool(compile))
+        cells = study.sample(sample_size, seed)
+        check_n_clusters(self.init_params_["n_clusters"], len(cells))
+        with _seeded(seed, device):
+            module, points = self._starting_point(cells, device)
+            plan = TrainingPlan(Objective(module, cells, points), module.joint, study, (cells, points), schedule, seed)
+            trainer = plan.fit(device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs})
+        module.fix_bank(points, batch_size, seed)
+        embedding = module.embed(points)
+        if not embedding.isfinite().all():
+            raise FloatingPointError(f"Training diverged at lr={lr}. Use a smaller learning rate.")
+        clusters = cut(embedding, self.init_params_["n_clusters"], seed)
+        module.clusters = clusters.rule
+        module.fit_readouts(cells, points, seed)
+
+        history = plan.history()
+        if self.is_trained_:
+            history = pd.concat([pd.concat(self.history_.values(), axis=1), history], ignore_index=True)
+        self.history_ = {name: column.to_frame() for name, column in history.rename_axis("epoch").items()}
+        self.train_params_ = _plain({**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted})
+        self.module, self.evidence_, self.is_trained_ = module, clusters.evidence, True
+        self._embeddings = WeakKeyDictionary(
+            {study: embedding.numpy(force=True)} if len(cells) == study.n_cells else {}
+        )
+        if trainer.interrupted:
+            warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=2)
+
+    @property
+    def n_clusters(self) -> int:
+        """The number of clusters."""
+        self._require_trained()
+        return self.module.clusters.n_clusters
+
+    @property
+    def modality_weights(self) -> dict[str, float]:
+        """Each modality's share of the variance that the encoders are given."""
+        self._require_trained()
+        return self.module.joint.modality_weights()
+
+    def _starting_point(self, cells: Cells, device: torch.device) -> tuple[SCMCSModule, Tensor]:
+        """Give a module to train, which no earlier result refers to, and the cells' positions in its joint space."""
+        if self.is_trained_:
+            module = deepcopy(self.module).to(device)
+            return module, module.joint.transform(cells)
+        settings = {field.name: self.init_params_[field.name] for field in fields(Settings)}
+        joint = JointReduction(self.study.kinds).to(device)
+        points = joint.fit_transform(cells, self.init_params_["random_state"], settings["modality_weights"])
+        module = SCMCSModule(self.study.kinds, joint.widths, settings).to(device)
+        module.joint = joint
+        module.fusion.start_from(points)
+        return module, points
+
+    def _joint_for(self, study: Study) -> JointReduction:
+        if study.n_levels == tuple(map(len, self.schema.design.levels.values())):
+            return self.module.joint
+        return self.module.joint.adapted(study.sample(self.train_params_["sample_size"], seed=0))
+
+    def _embed(self, study: Study) -> np.ndarray:
+        if study not in self._embeddings:
+            joint = self._joint_for(study)
+            embedding = np.empty((study.n_cells, self.module.settings.n_latent), np.float32)
+            for cells in study.chunks(self.train_params_["sample_size"] // 2):
+                embedding[cells.index] = self.module.embed(joint.transform(cells)).numpy(force=True)
+            self._embeddings[study] = embedding
+        return self._embeddings[study].copy()
+
+    def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.module.clusters.assign(torch.from_numpy(embedding))
+
+    def _estimator(
+        self, study: Study, name: str, features: np.ndarray, library_size: float | None
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        module, joint, n_features = self.module, self._joint_for(study), len(study.var_names[name])
+        columns = slice(None) if np.array_equal(features, np.arange(n_features)) else features
+
+        def estimate(rows: np.ndarray) -> np.ndarray:
+            cells = study.read(rows)
+            terms = module.basis(module.embed_signal(joint.transform(cells)), cells)
+            values = np.empty((len(rows), len(features)), np.float32)
+            for block in row_blocks(len(rows), 4 * n_features):
+                estimates = module.readout(name)(cells.counts[name].take(block), terms[block], library_size)
+                values[block] = estimates[:, columns].numpy(force=True)
+            return values
+
+        return estimate
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """Replace NumPy scalars, which JSON cannot hold."""
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators for a while, and then give the user's state back."""
+    on_host = device.type == "cpu"
+    with torch.random.fork_rng(
+        [] if on_host else range(torch.accelerator.device_count()), device_type="cuda" if on_host else device.type
+    ):
+        (torch.default_generator.manual_seed if on_host else torch.manual_seed)(seed)
+        yield

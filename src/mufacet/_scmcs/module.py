@@ -1,0 +1,65 @@
+"""All that a trained scMCs model has learned."""
+
+from dataclasses import asdict
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from .._core.cells import Cells, Kind
+from .._core.clustering import ClusterRule
+from .._core.devices import row_blocks
+from .._core.joint import JointReduction
+from .._core.readout import Basis, Readout
+from .networks import Fusion
+from .settings import Settings
+
+BANK_SIZE = 1_024
+
+
+class SCMCSModule(nn.Module):
+    """The joint reduction, the fusion network, the cluster rule and the read-outs that impute."""
+
+    def __init__(self, kinds: dict[str, Kind], widths: list[int], settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.kinds, self.settings = kinds, Settings(**settings)
+        self.joint = JointReduction(kinds)
+        scales = [self.settings.individual_weights.get(name, 1.0) for name in kinds]
+        self.fusion = Fusion(widths, scales, self.settings)
+        self.clusters = ClusterRule()
+        self.basis = Basis()
+        self.readouts = nn.ModuleList(Readout() for _ in kinds)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The arguments that build an empty module of this shape."""
+        return {"kinds": self.kinds, "widths": self.fusion.widths, "settings": asdict(self.settings)}
+
+    @torch.no_grad()
+    def fix_bank(self, points: Tensor, batch_size: int, seed: int) -> None:
+        """End training: from now on cells attend to a fixed sample of these."""
+        if self.fusion.attention is not None:
+            rows = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))[:BANK_SIZE]
+            self.fusion.attention.remember(self.fusion.encode(points[rows]), min(batch_size, len(points)))
+        self.eval()
+
+    @torch.no_grad()
+    def embed(self, points: Tensor) -> Tensor:
+        """Give the co-embedding of points in the joint space."""
+        self.eval()
+        blocks = row_blocks(len(points), 4 * BANK_SIZE * len(self.kinds))
+        return torch.cat([self.fusion(points[rows]).embedding for rows in blocks])
+
+    def readout(self, name: str) -> Readout:
+        """Give a modality's read-out."""
+        return cast(Readout, self.readouts[self.joint.names.index(name)])
+
+    def embed_signal(self, points: Tensor) -> Tensor:
+        """Embed without the components that are only noise, from which imputation would invent structure."""
+        return self.embed(points * (self.joint.reliability > 0))
+
+    def fit_readouts(self, cells: Cells, points: Tensor, seed: int) -> None:
+        """Extend the decoders' means to every feature, with the network held fixed."""
+        terms = self.basis.fit_transform(self.embed_signal(points), cells, seed)
+        for name, counts in cells.counts.items():
+            self.readout(name).fit(counts, terms, self.basis.precision, seed)

@@ -1,0 +1,66 @@
+"""The training loss of one minibatch (equation 17)."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._core.cells import Cells
+from .._core.readout import design_of
+from .._core.tiles import pick
+from .decoder import Decoder
+from .losses import contrastive_loss, discriminator_loss
+from .module import SCMCSModule
+from .shards import Shard
+
+# Noise added in training, as a share of the standard deviation of the noise that a component already holds.
+NOISE = 0.5
+
+
+class Objective(nn.Module):
+    """The network under training, with the decoders that only training needs."""
+
+    def __init__(self, module: SCMCSModule, cells: Cells, points: Tensor) -> None:
+        super().__init__()
+        settings, joint = module.settings, module.joint
+        self.fusion = module.fusion
+        design = design_of(cells, points.device)
+        self.n_design_columns = design.n_columns
+        with torch.no_grad():
+            embedding = self.fusion.linear(points)
+        self.decoders = nn.ModuleList(
+            Decoder(name, cells, design, embedding, reduction.normalizer, count_likelihood=settings.count_likelihoods)
+            for name, reduction in joint.reductions.items()
+        )
+        weights = {f"reconstruction_{name}": settings.likelihood_weights.get(name, 1.0) for name in joint.names}
+        if len(joint.names) > 1:
+            extra = {"discriminator": settings.discriminator_weight, "contrastive": settings.contrastive_weight}
+            weights |= {name: weight for name, weight in extra.items() if weight > 0}
+        self.terms = list(weights)
+        self.fusion.discriminator.requires_grad_("discriminator" in self.terms)
+        self.weights: Tensor
+        self.register_buffer("weights", points.new_tensor(list(weights.values())))
+        self.noise_scale: Tensor
+        self.register_buffer("noise_scale", NOISE * joint.weights * (1 - joint.reliability).sqrt())
+
+    @property
+    def blocks(self) -> list[np.ndarray]:
+        """Each modality's blocks of features."""
+        return [decoder.blocks for decoder in self.decoders if isinstance(decoder, Decoder)]
+
+    def forward(self, shard: Shard, minibatch: Tensor, step: Tensor) -> Tensor:
+        """Give each term of the loss. Shapes are fixed and no value is read, so a GPU can replay it as a graph."""
+        points = pick(shard.points, minibatch)
+        # With noise added, the network gains by removing noise, not by passing it on.
+        fused = self.fusion(torch.addcmul(points, torch.randn_like(points), self.noise_scale))
+        design = points.new_zeros(len(points), self.n_design_columns)
+        design.scatter_(1, pick(shard.design_columns, minibatch), pick(shard.design_values, minibatch))
+        terms = [
+            decoder(fused.embedding, design, observed, minibatch, step)
+            for decoder, observed in zip(self.decoders, shard.observed, strict=True)
+        ]
+        measured = torch.stack([pick(observed.panel, minibatch) > 0 for observed in shard.observed]).to(points)
+        if "discriminator" in self.terms:
+            terms.append(discriminator_loss(self.fusion.discriminator(fused.individual), measured))
+        if "contrastive" in self.terms:
+            terms.append(contrastive_loss(fused.shared, measured))
+        return torch.stack(terms)

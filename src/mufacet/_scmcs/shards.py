@@ -1,0 +1,93 @@
+"""Training data on the device: all cells at once where they fit, otherwise a shard at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.cells import Cells, CellSource, Counts
+from .._core.joint import JointReduction
+from .._core.normalization import Normalizer
+from .._core.readout import design_of, targets
+from .._core.sparse import row_sums
+from .._core.tiles import Tiles, deal_cells
+
+# Shards are kept for later epochs until they hold this many counts: about 2 GB.
+RESIDENT_COUNTS = 200_000_000
+
+
+def exposure(counts: Counts, normalizer: Normalizer) -> np.ndarray:
+    """Give each cell's total of :func:`targets`, scaled up to all features where some were not measured."""
+    depth = normalizer.depth(counts)
+    if counts.kind == "atac":
+        depth *= np.diff(counts.matrix.indptr) / np.maximum(row_sums(counts.matrix), 1e-30)
+    return depth
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One modality of a shard. ``panels`` is blocks by panels by features; panel 0 is that of an unmeasured cell."""
+
+    tiles: Tiles
+    log_depth: Tensor
+    panel: Tensor
+    panels: Tensor
+
+    @classmethod
+    def of(cls, counts: Counts, normalizer: Normalizer, minibatches: np.ndarray, blocks: np.ndarray) -> Self:
+        """Cut a modality along minibatches and blocks of features."""
+        like = normalizer.scale
+        panels = np.pad(counts.panels, ((1, 0), (0, 0)))[:, blocks].swapaxes(0, 1)
+        return cls(
+            Tiles.cut(targets(counts), minibatches, blocks, like.device),
+            like.new_tensor(np.log(np.where(counts.measured, exposure(counts, normalizer), 1))[minibatches]),
+            torch.as_tensor(counts.panel[minibatches].astype(np.int64) + 1, device=like.device),
+            # A complete panel needs one number a cell, not one an entry.
+            like.new_tensor(panels[..., :1] if counts.panels.all() else panels),
+        )
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Cells dealt into minibatches, which every tensor has as its first axis."""
+
+    points: Tensor
+    design_columns: Tensor
+    design_values: Tensor
+    observed: list[Observed]
+
+    @classmethod
+    def of(
+        cls, cells: Cells, points: Tensor, joint: JointReduction, blocks: list[np.ndarray], batch_size: int, seed: int
+    ) -> Self:
+        """Deal the cells, whose positions in the joint space are ``points``."""
+        minibatches = deal_cells(len(cells), batch_size, seed)
+        design = design_of(cells, points.device)
+        observed = [
+            Observed.of(cells.counts[name], reduction.normalizer, minibatches, features)
+            for (name, reduction), features in zip(joint.reductions.items(), blocks, strict=True)
+        ]
+        return cls(points[minibatches], design.columns[minibatches], design.values[minibatches], observed)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+
+def stream(
+    source: CellSource, joint: JointReduction, blocks: list[np.ndarray], shard_size: int, batch_size: int, seed: int
+) -> Iterator[Shard]:
+    """Give shards without end, reading the cells in a new order each epoch unless they all fit on the device."""
+    for epoch in count(seed):
+        kept: list[Shard] = []
+        n_counts = 0
+        for cells in source.chunks(shard_size, shuffle_seed=epoch):
+            shard = Shard.of(cells, joint.transform(cells), joint, blocks, batch_size, epoch)
+            n_counts += sum(observed.tiles.values.numel() for observed in shard.observed)
+            kept = [*kept, shard] if n_counts <= RESIDENT_COUNTS else []
+            yield shard
+        while kept:
+            yield from kept

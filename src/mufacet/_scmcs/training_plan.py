@@ -1,0 +1,159 @@
+"""Training through Lightning, which sees one shard of minibatches as one batch."""
+
+import logging
+import math
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import pandas as pd
+import torch
+from lightning.pytorch import LightningModule
+from scvi.train import Trainer
+from torch import Tensor
+
+from .._core.cells import Cells, CellSource
+from .._core.checks import check_count, check_weight
+from .._core.joint import JointReduction
+from .objective import Objective
+from .shards import Shard, stream
+from .stepper import Stepper
+
+MIN_STEPS = 300
+MAX_BATCH_SIZE = 8_192
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The arguments of :meth:`mufacet.SCMCS.train` that shape the result."""
+
+    max_epochs: int | None
+    batch_size: int
+    lr: float
+    sample_size: int
+    compile: bool
+
+    def __post_init__(self) -> None:
+        if self.max_epochs is not None:
+            check_count("max_epochs", self.max_epochs)
+        check_count("batch_size", self.batch_size, 2, MAX_BATCH_SIZE)
+        check_count("sample_size", self.sample_size, 100)
+        check_weight("lr", self.lr)
+
+    def n_shards(self, n_cells: int) -> int:
+        """Give the number of shards in an epoch."""
+        return math.ceil(n_cells / self.sample_size)
+
+    def steps_per_epoch(self, n_cells: int, n_ranks: int = 1) -> int:
+        """Give the number of steps in an epoch."""
+        n_shards = self.n_shards(n_cells)
+        return n_shards * math.ceil(n_cells / n_shards / self.batch_size / n_ranks)
+
+    def n_epochs(self, n_cells: int) -> int:
+        """Give ``max_epochs``, or by default the fewest that make enough steps: what a fit needs is steps."""
+        return self.max_epochs or math.ceil(MIN_STEPS / self.steps_per_epoch(n_cells))
+
+
+class TrainingPlan(LightningModule):
+    """Runs the steps of each shard in turn, and keeps the losses."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        joint: JointReduction,
+        source: CellSource,
+        sample: tuple[Cells, Tensor],
+        schedule: Schedule,
+        seed: int,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.objective, self.joint, self.source, self.sample = objective, joint, source, sample
+        self.schedule, self.seed = schedule, seed
+        # A buffer, because only the state comes back from the processes that Lightning spawns.
+        shape = (schedule.n_epochs(source.n_cells), schedule.n_shards(source.n_cells), len(objective.terms))
+        self.losses: Tensor
+        self.register_buffer("losses", objective.weights.new_full(shape, torch.nan))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Build the stepper, now that the process and its device are known."""
+        n_ranks = self.trainer.world_size
+        n_steps = len(self.losses) * self.schedule.steps_per_epoch(self.source.n_cells, n_ranks)
+        backward = self.manual_backward if n_ranks > 1 else Tensor.backward
+        self.stepper = Stepper(
+            self.objective, n_steps, self.schedule.lr, rank=self.global_rank, n_ranks=n_ranks, backward=backward
+        )
+        if self.schedule.compile:
+            self.stepper.loss_terms = torch.compile(self.stepper.loss_terms)
+        return self.stepper.optimizer
+
+    def on_train_start(self) -> None:
+        """Put the data on the device."""
+        (cells, points), blocks, batch_size = self.sample, self.objective.blocks, self.schedule.batch_size
+        self.shards: Iterator[Shard]
+        if len(cells) == self.source.n_cells:
+            self.shards = repeat(Shard.of(cells, points.to(self.device), self.joint, blocks, batch_size, self.seed))
+        else:
+            self.shards = stream(self.source, self.joint, blocks, self.schedule.sample_size, batch_size, self.seed)
+        self.train()
+
+    def training_step(self, _: object, shard_number: int) -> None:
+        """Train on the next shard."""
+        terms = self.losses[self.current_epoch, shard_number] = self.stepper.run(next(self.shards))
+        self.log("train_loss", terms @ self.objective.weights, prog_bar=True, logger=False, batch_size=1)
+
+    def history(self) -> pd.DataFrame:
+        """Give each finished epoch's mean of the loss and of its terms, a cell."""
+        means = self.losses.nanmean(1).cpu()
+        table = pd.DataFrame(means.numpy(), columns=self.objective.terms).rename_axis("epoch")
+        table.insert(0, "train_loss", (means @ self.objective.weights.cpu()).numpy())
+        return table.dropna(how="all")
+
+    def fit(self, device: torch.device, **trainer_kwargs: Any) -> Trainer:
+        """Train. An interrupt ends training early and keeps the weights that were reached."""
+        options: dict[str, Any] = {
+            "logger": False,
+            "benchmark": None,
+            "use_distributed_sampler": False,
+            **trainer_kwargs,
+        }
+        with _quiet_lightning(), _own_interrupt_handler():
+            trainer = Trainer(accelerator=device.type, max_epochs=len(self.losses), **options)
+            try:
+                trainer.fit(self, train_dataloaders=range(self.losses.shape[1]))
+            except SystemExit as stop:
+                # Lightning answers an interrupt by ending the program.
+                if not isinstance(stop.__context__, KeyboardInterrupt):
+                    raise
+        # Lightning leaves the weights on the host.
+        self.to(device)
+        return trainer
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def _own_interrupt_handler() -> Iterator[None]:
+    """Undo Lightning's ignoring of all interrupts after the first, which would leave a notebook deaf to them."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGINT, handler)

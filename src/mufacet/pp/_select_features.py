@@ -1,0 +1,78 @@
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from .._core import features
+from .._core.checks import check_count
+from .._data.counts import Layer
+from .._data.layers import write_var
+from .._data.log import timed
+from .._data.lookup import Data
+from .._data.reading import read_study
+from .._data.results import check_writable, write_uns
+from .._data.sources import Modalities
+
+SAMPLE_SIZE = 20_000
+
+
+def select_features(
+    mdata: Data,
+    *,
+    n_top: int | Mapping[str, int] | None = None,
+    modalities: Modalities = None,
+    layer: Layer = None,
+    random_state: int = 0,
+    key_added: str = "highly_variable",
+) -> None:
+    """Mark the features that the models would train on, so that you can see or edit the choice.
+
+    Peaks are ranked by the number of cells in which they are open, and genes and proteins by their variance beyond
+    Poisson noise. Features seen in fewer than three cells are left out. The models do this themselves unless
+    ``var["highly_variable"]`` exists, which they then follow.
+
+    Parameters
+    ----------
+    mdata
+        Raw counts.
+    n_top
+        How many features to keep, or a mapping from modality to that. By default 3,000 genes, 50,000 peaks and
+        1,000 proteins.
+    modalities, layer
+        Which modalities to use and where their counts are, as in :meth:`mufacet.SCMCS.setup_mudata`.
+    random_state
+        The seed of the sample of 20,000 cells that is used where there are more.
+    key_added
+        The name of the column, which replaces an earlier one.
+
+    Returns
+    -------
+    Nothing. With the default key it writes:
+
+    ``mdata[modality].var["highly_variable"]``
+        Whether each feature is selected.
+    ``uns["highly_variable"]``
+        ``params``.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
+    >>> mf.pp.select_features(mdata, n_top={"rna": 50})
+    >>> int(mdata["rna"].var["highly_variable"].sum())
+    50
+    """
+    check_writable(mdata, key_added)
+    with timed("pp.select_features") as written:
+        study = read_study(mdata, modalities=modalities, layer=layer)
+        asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(study.kinds, n_top)
+        numbers = {name: features.N_FEATURES[kind] for name, kind in study.kinds.items()}
+        for name, number in asked.items():
+            check_count("n_top", number)
+            numbers[study.resolve(name)] = number
+        for name, counts in study.sample(SAMPLE_SIZE, random_state).counts.items():
+            selected = np.zeros(counts.matrix.shape[1], dtype=bool)
+            selected[features.select_features(replace(counts, preferred=None), numbers[name])] = True
+            written += write_var(mdata, study, name, key_added, selected)
+        params = {"n_top": numbers, "layer": layer, "random_state": random_state}
+        written += write_uns(mdata, key_added, {"params": params})

@@ -1,0 +1,73 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import _keys
+from .._data.counts import Layer
+from .._data.imputation import check_library_size
+from .._data.layers import check_layer, write_estimate
+from .._data.log import timed
+from .._data.lookup import Data, as_list
+from .._data.model import MultiomeModel
+from .._data.results import check_writable, write_uns
+
+
+def impute(
+    mdata: Data,
+    model: MultiomeModel,
+    *,
+    modalities: str | Sequence[str] | None = None,
+    library_size: float | None = None,
+    layer: Layer = None,
+    batch_key: str | None = None,
+    key_added: str = _keys.IMPUTED,
+) -> None:
+    """Store a model's estimate of every feature in every cell. No random numbers are drawn.
+
+    Parameters
+    ----------
+    mdata
+        The model's training data, or new cells.
+    model
+        A trained :class:`~mufacet.SCMCS` or :class:`~mufacet.SCMNMF`.
+    modalities
+        The modalities to write. By default all that the model knows and ``mdata`` has; all of those inform each estimate.
+    library_size
+        The total count to scale each cell's RNA and protein to. By default its own.
+    layer, batch_key
+        Where the counts and batches of new cells are, if that is not evident.
+    key_added
+        The name of the layer.
+
+    Returns
+    -------
+    Nothing. With the default key it writes:
+
+    ``mdata[modality].layers["imputed"]``
+        Expected counts for RNA and protein, and for ATAC the probability of seeing the peak at the cell's depth.
+        A layer too large for memory is a dask array that is computed when read or written.
+    ``uns["imputed"]``
+        ``params``.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
+    >>> model = mf.tl.scmcs(mdata, n_clusters=4, max_epochs=5, progress_bar=False)
+    >>> mf.tl.impute(mdata, model, modalities=["rna"], library_size=1e4)
+    >>> round(float(mdata["rna"].layers["imputed"][0].sum()))
+    10000
+    """
+    check_writable(mdata, key_added)
+    MultiomeModel._check_model(model)
+    check_library_size(library_size)
+    with timed("tl.impute") as written:
+        study = model._study_of(mdata, layer=layer, batch_key=batch_key)
+        names = study.present if modalities is None else [study.resolve(name) for name in as_list(modalities)]
+        for name in names:
+            check_layer(mdata, study, name, key_added)
+        for name in names:
+            estimate = model._estimator(study, name, np.arange(len(study.var_names[name])), library_size)
+            written += write_estimate(mdata, study, name, key_added, estimate)
+        params = {"model": type(model).__name__, "modalities": names, "library_size": library_size}
+        written += write_uns(mdata, key_added, {"params": params})

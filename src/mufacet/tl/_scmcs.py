@@ -1,0 +1,109 @@
+from collections.abc import Mapping, Sequence
+from inspect import signature
+from typing import Any
+
+from .. import _keys
+from .._data.counts import Layer
+from .._data.log import timed
+from .._data.lookup import Data
+from .._data.model_results import write_model_results
+from .._data.results import check_writable
+from .._data.sources import Modalities
+from .._scmcs.model import SCMCS
+
+
+def scmcs(
+    mdata: Data,
+    *,
+    n_clusters: int | None = None,
+    model: SCMCS | None = None,
+    modalities: Modalities = None,
+    layer: Layer = None,
+    batch_key: str | None = None,
+    categorical_covariate_keys: Sequence[str] | None = None,
+    continuous_covariate_keys: Sequence[str] | None = None,
+    modality_weights: Mapping[str, float] | None = None,
+    max_epochs: int | None = None,
+    accelerator: str = "auto",
+    progress_bar: bool = True,
+    random_state: int = 0,
+    key_added: str = _keys.SCMCS,
+    **options: Any,
+) -> SCMCS:
+    """Embed and cluster cells from all their modalities at once (scMCs; Ren et al., 2023).
+
+    Parameters
+    ----------
+    mdata
+        A MuData or AnnData with raw counts of one to three of RNA, ATAC and protein.
+    n_clusters
+        The number of clusters. By default it is chosen by their stability.
+    model
+        A trained model, which maps these cells. Nothing is trained, so its own settings hold.
+    modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
+        What to embed and which effects to remove, as in :meth:`mufacet.SCMCS.setup_mudata`.
+    modality_weights
+        Each modality's share of the embedding. By default it follows the signal that each holds.
+    max_epochs, accelerator, progress_bar
+        How to train, as in :meth:`mufacet.SCMCS.train`.
+    random_state
+        The seed.
+    key_added
+        The name of the results, which replace earlier ones whole.
+    **options
+        Further arguments of :class:`mufacet.SCMCS` and of :meth:`mufacet.SCMCS.train`.
+
+    Returns
+    -------
+    The model. With the default key it writes:
+
+    ``obsm["X_scmcs"]``
+        The co-embedding.
+    ``obs["scmcs"]``, ``obs["scmcs_confidence"]``
+        Each cell's cluster, ``"0"`` the largest, and its probability.
+    ``uns["scmcs"]``
+        ``params``, ``n_clusters``, ``history`` and ``modality_weights``; where they apply, ``n_clusters_evidence``
+        and a query's ``coverage``.
+
+    With ``model``, the facets of its training data are written too.
+
+    Examples
+    --------
+    >>> import mufacet as mf
+    >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
+    >>> model = mf.tl.scmcs(mdata, n_clusters=4, max_epochs=5, progress_bar=False)
+    >>> mdata.obsm["X_scmcs"].shape, list(mdata.obs["scmcs"].cat.categories)
+    ((200, 40), ['0', '1', '2', '3'])
+    """
+    check_writable(mdata, key_added)
+    mapped = model is not None
+    with timed("tl.scmcs") as written:
+        if model is None:
+            network = {name: options.pop(name) for name in signature(SCMCS.__init__).parameters if name in options}
+            SCMCS.setup_mudata(
+                mdata,
+                modalities=modalities,
+                layer=layer,
+                batch_key=batch_key,
+                categorical_covariate_keys=categorical_covariate_keys,
+                continuous_covariate_keys=continuous_covariate_keys,
+            )
+            model = SCMCS(
+                mdata, n_clusters=n_clusters, modality_weights=modality_weights, random_state=random_state, **network
+            )
+            model.train(max_epochs, accelerator=accelerator, progress_bar=progress_bar, **options)
+            study = model.study
+        else:
+            SCMCS._check_model(model)
+            if options or n_clusters not in (None, model.n_clusters):
+                raise ValueError(
+                    f"`model` has {model.n_clusters} clusters and is not trained again, so "
+                    f"{', '.join(options) or 'n_clusters'} cannot apply. Leave out one of the two."
+                )
+            study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        params = {**model.registry_["setup_args"], **model.init_params_, **model.train_params_, "mapped": mapped}
+        extra = {"modality_weights": model.modality_weights, "n_clusters_evidence": model.evidence_}
+        written += write_model_results(
+            mdata, model, study, key_added=key_added, params=params, mapped=mapped, extra=extra
+        )
+    return model
