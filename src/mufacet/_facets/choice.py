@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -10,12 +11,14 @@ from .._core.clustering import cut
 from .crossing import CrossingSearch, combined, compact, fit_jointly, n_levels
 from .evidence import consistency, depth_share, held_out_gaps, independence, strength
 from .main_facet import main_facet
+from .mixture import fit_mixture, on_grid
 from .splits import CLEAN
 
 MAX_DEPTH_SHARE = 0.5
 MAX_COMBINATIONS = 1024
 _CONFIRMED_CONSISTENCY = 0.45
-_CONFIRMED_INDEPENDENCE = 0.5
+_CONFIRMED_INDEPENDENCE = 0.75
+_MIN_NOVELTY = 0.3
 _LARGEST_CROSSING = 4
 
 
@@ -70,23 +73,35 @@ def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor
 
 
 def _with_main_facet(search: CrossingSearch, crossing: list[Tensor]) -> list[Tensor]:
-    """Add the clusters that are left, if they are real, and give up any facet that turns out not to cross them."""
+    """Add the clusters that are left, if they are real, and give up any facet that turns out not to cross the rest."""
     main = main_facet(search.points, [*search.known, *crossing], None, search.seed)
-    if n_levels(main) == 1:
-        return crossing
-    mixture, probabilities = fit_jointly(search.points, [main, *crossing], search.known, 10)
-    own = [float(independence(mixture, axis)) for axis in range(len(crossing) + 1)]
-    has_gap = any(gap.is_real for gap in held_out_gaps(search.points, probabilities, 0, search.seed))
-    if not has_gap or own[0] < min(_CONFIRMED_INDEPENDENCE, *own[1:], 1):
-        return crossing
-    margins = [
-        min(own[axis] / _CONFIRMED_INDEPENDENCE, float(consistency(mixture, axis)) / _CONFIRMED_CONSISTENCY)
-        for axis in range(1, len(own))
-    ]
+    facets = [*crossing, main] if n_levels(main) > 1 and _is_facet(search, main, crossing) else crossing
+    # Pair by pair, or two halves of one facet would be vouched for by their crossing a third.
+    pairs, points = list(combinations(range(len(facets)), 2)), search.residual([])
+    margins = [_margin(points, [facets[i], facets[j]]) for i, j in pairs]
     if min(margins, default=1) >= 1:
-        return [main, *crossing]
-    worst = margins.index(min(margins))
+        return facets
+    # Of the worst pair, the facet found later goes; the main one is always cut anew.
+    first, second = pairs[margins.index(min(margins))]
+    worst = second if second < len(crossing) else first
     return _with_main_facet(search, [*crossing[:worst], *crossing[worst + 1 :]])
+
+
+def _margin(points: Tensor, pair: list[Tensor]) -> float:
+    """Give a number above 1 if the first facet is independent enough of the second, and consistent enough across it."""
+    grid = on_grid(pair, (n_levels(pair[0]), n_levels(pair[1])))
+    mixture, _ = fit_mixture(points, grid, n_iter=1)
+    return min(
+        float(independence(mixture, 0)) / _CONFIRMED_INDEPENDENCE,
+        float(consistency(mixture, 0)) / _CONFIRMED_CONSISTENCY,
+    )
+
+
+def _is_facet(search: CrossingSearch, labels: Tensor, others: list[Tensor]) -> bool:
+    """Tell whether clusters have a gap somewhere, and are more than a restatement of the other facets."""
+    mixture, probabilities = fit_jointly(search.points, [labels, *others], search.known, 10)
+    pairs = held_out_gaps(search.points, probabilities, 0, search.seed)
+    return any(gap.is_real for gap in pairs) and bool(independence(mixture, 0) >= _MIN_NOVELTY)
 
 
 def _ranked(search: CrossingSearch, facets: list[Tensor], depths: Tensor) -> tuple[list[Tensor], list[Tensor]]:

@@ -74,7 +74,7 @@ class CrossingSearch:
         """Find every facet that passes the tests and, with ``divide``, every cluster of it beyond the first two."""
         facets: list[Tensor] = []
         while len(self.points) >= _MIN_CELLS and math.prod(map(n_levels, facets)) <= _MAX_COMBINATIONS // 2:
-            residual = self._residual(facets)
+            residual = self.residual(facets)
             # The newest facet is completed first, or its remaining clusters would pass for another facet.
             divisible = list(range(len(facets))) if divide else []
             extended = (
@@ -89,7 +89,7 @@ class CrossingSearch:
 
     def force(self, k: int, others: list[Tensor], start: Tensor | None) -> Tensor:
         """Make the best facet of ``k`` clusters, real or not, by dividing or joining the clusters of ``start``."""
-        residual = self._residual(others)
+        residual = self.residual(others)
         labels = compact(best_split(residual, self.n_starts, self.seed).labels if start is None else start)
         if n_levels(labels) > k:
             centres = group_means(residual, labels, n_levels(labels))[0]
@@ -105,13 +105,14 @@ class CrossingSearch:
 
     def polish(self, facets: list[Tensor]) -> tuple[list[Tensor], Mixture]:
         """Let the facets settle together, so that one's errors do not pass for structure in the next search."""
-        background = compact(kmeans(self._residual(facets), SMALL_BACKGROUND, seed=self.seed)[1])
+        background = compact(kmeans(self.residual(facets), SMALL_BACKGROUND, seed=self.seed)[1])
         mixture, probabilities = fit_jointly(self.points, [*facets, background], self.known, 5)
         settled = [compact(labels_of(probabilities, axis)[0]) for axis in range(len(facets))]
         pairs = zip(settled, facets, strict=True)
         return [new if n_levels(new) == n_levels(old) else old for new, old in pairs], mixture
 
-    def _residual(self, facets: list[Tensor]) -> Tensor:
+    def residual(self, facets: list[Tensor]) -> Tensor:
+        """Give the cells with these facets and the known ones taken out."""
         residual = remove_facets(self.points, [*self.known, *facets], self.seed)
         return residual - residual.mean(0)
 

@@ -58,7 +58,7 @@ def depth_share(labels: Tensor, strata: Tensor, depths: Tensor) -> float:
         counts = torch.bincount(groups * k + labels, minlength=(int(groups.max()) + 1) * k).view(-1, k) + 1e-6
         # Miller and Madow's correction, or many small groups would seem to tell a great deal.
         bias = ((counts > 0.5).sum(1) - 1).clamp_min(0).sum() / 2
-        return float(counts.sum(1) @ _entropy(counts) + bias)
+        return float(counts.sum(1) @ _entropy(counts) + bias) + 1
 
     bins = [torch.bucketize(depth, depth.quantile(quantiles)) for depth in depths.T.contiguous()]
     total = entropy_within(strata)

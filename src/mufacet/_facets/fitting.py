@@ -17,6 +17,7 @@ from .heads import BANK_CELLS, LOSS_NAMES, Heads, train_heads
 from .mixture import Mixture, fit_mixture, marginal, only
 from .report import evidence_table
 from .shapes import Shapes
+from .starts import principal_axes
 
 _MAX_DIMENSIONS = 50
 _FIT_CELLS = 20_000
@@ -37,11 +38,12 @@ class Settings:
 
 @dataclass(frozen=True)
 class Facet:
-    """One clustering, with 0 its largest cluster."""
+    """One clustering, with 0 its largest cluster; ``n_halvings`` of its clusters were made only to meet a number."""
 
     labels: np.ndarray
     confidence: np.ndarray
     subspace: np.ndarray
+    n_halvings: int
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,11 @@ def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: S
     weights = (settings.redundancy_weight, settings.clustering_weight)
     history = train_heads(heads, inputs, settings.n_steps, weights, seed)
     shapes = [Shapes.fit(*pair) for pair in zip(heads(inputs), memberships, strict=True)]
-    facets = _place_all(points, strata, _Fit(mixture, order, centres, heads, shapes))
+    placed = _place_all(points, strata, _Fit(mixture, order, centres, heads, shapes))
+    facets = [
+        _numbered(labels, confidence, subspace, k)
+        for (labels, confidence, subspace), k in zip(placed, settings.n_clusters or [1] * len(order), strict=True)
+    ]
     evidence = evidence.iloc[order].reset_index(drop=True)
     evidence["n_clusters"] = [int(facet.labels.max()) + 1 for facet in facets]
     return Facets(facets, evidence, set_aside, pd.DataFrame(history.numpy(force=True), columns=list(LOSS_NAMES)))
@@ -111,11 +117,11 @@ def _standardised(points: Tensor, n_sample: int, seed: int) -> Tensor:
     points = points - points[:n_sample].mean(0)
     points /= points[:n_sample].abs().max()
     sample = points[:n_sample]
-    axes = torch.linalg.eigh((sample.T @ sample).cpu())[1].flip(1)[:, :_MAX_DIMENSIONS].to(points.device)
+    axes = principal_axes(sample)[1][:, :_MAX_DIMENSIONS]
     centres, labels = kmeans(sample @ axes, max(1, min(20, len(sample) // 10)), seed=seed)
     within = (sample @ axes - centres[labels]).square().mean()
     # Where clusters are single points, the floor keeps the covariance within reach of float32.
-    return points @ (axes / torch.maximum(within, 1e-3 * (sample @ axes).square().mean()).sqrt())
+    return points @ (axes / torch.maximum(within, 5e-3 * (sample @ axes).square().mean()).sqrt())
 
 
 def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
@@ -128,8 +134,8 @@ def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
     return [queues[k].pop(0) for k in n_clusters]
 
 
-def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[Facet]:
-    """Assign every cell, a block at a time."""
+def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[list[np.ndarray]]:
+    """Give each facet's labels, confidence and subspace for every cell, a block at a time."""
     blocks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in fit.axes]
     for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(fit.mixture.shape))):
         on_grid, _ = fit.mixture.posterior(points[rows], only(strata[rows], fit.mixture.shape[-1]))
@@ -137,9 +143,16 @@ def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[Facet]:
         for kept, axis, shapes, subspace in zip(blocks, fit.axes, fit.shapes, subspaces, strict=True):
             best = shapes.probabilities(subspace, marginal(on_grid, axis)[0].T).max(1)
             kept.append((best.indices, best.values, subspace))
-    facets = []
-    for kept in blocks:
-        labels, confidence, subspace = (torch.cat(parts).numpy(force=True) for parts in zip(*kept, strict=True))
-        rank = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
-        facets.append(Facet(rank[labels], confidence, subspace))
-    return facets
+    return [[torch.cat(parts).numpy(force=True) for parts in zip(*kept, strict=True)] for kept in blocks]
+
+
+def _numbered(labels: np.ndarray, confidence: np.ndarray, subspace: np.ndarray, n_clusters: int) -> Facet:
+    """Put the clusters in order of size, after halving the largest until there are as many as were asked for."""
+    n_halvings = max(0, n_clusters - np.count_nonzero(np.bincount(labels)))
+    for _ in range(n_halvings):
+        rows = np.flatnonzero(labels == np.bincount(labels).argmax())
+        rows = rows[np.argsort(subspace[rows, subspace[rows].var(0).argmax()], kind="stable")]
+        labels[rows[: len(rows) // 2]] = labels.max() + 1
+        confidence[rows] /= 2
+    rank = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
+    return Facet(rank[labels], confidence, subspace, n_halvings)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.kmeans import group_means, kmeans, nearest_centre
-from .crossing import compact, n_levels
+from .crossing import combined, compact, n_levels
 from .mixture import RIDGE
 
 _SWEEPS = 5
@@ -25,11 +25,16 @@ def pool_given(points: Tensor, given: list[Tensor], max_groups: int, n_sample: i
             step = group_means(residual, labels, len(effect))[0]
             effect += step
             residual -= step[labels]
-    offsets = sum((effect[labels] for labels, effect in zip(given, effects, strict=True)), torch.zeros_like(points))
-    centres, _ = kmeans(offsets[:n_sample], min(max_groups, _MAX_GROUPS), seed=seed)
-    centres = centres[nearest_centre(offsets[:n_sample], centres).unique()]
-    groups = nearest_centre(offsets, centres)
-    return residual.add_(centres[groups]), groups
+    combinations = combined(points, given)
+    offsets, _ = group_means(points - residual, combinations, n_levels(combinations))
+    sampled = combinations[:n_sample]
+    centres, _ = kmeans(offsets[sampled], min(max_groups, _MAX_GROUPS), seed=seed)
+    nearest = nearest_centre(offsets, centres)
+    # Every group must have cells in the sample, also where rounding decides between two equal centres.
+    used = nearest[sampled].unique()
+    groups = nearest_centre(offsets, centres[used])
+    groups[sampled] = compact(nearest[sampled])
+    return residual.add_(centres[used][groups[combinations]]), groups[combinations]
 
 
 def _completed(points: Tensor, labels: Tensor) -> Tensor:

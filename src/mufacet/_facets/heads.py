@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._core.mixture import floored_softmax
 from .losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
 from .mixture import RIDGE
 
@@ -23,13 +24,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bank_keys: Tensor, ban
     """
     own = (queries * keys - keys.square() / 2).sum(1, keepdim=True)
     others = queries @ bank_keys.T - bank_keys.square().sum(1) / 2
-    scores = torch.cat([own, others], 1) / math.sqrt(queries.shape[1])
-    # The floor keeps clear of denormal numbers, which are many times slower on a CPU.
-    weights = (scores - scores.detach().amax(1, keepdim=True)).clamp_min(-30).softmax(1)
+    weights = floored_softmax(torch.cat([own, others], 1) / math.sqrt(queries.shape[1]))
     return weights[:, :1] * values + weights[:, 1:] @ bank_values
 
 
-def discriminant_axes(points: Tensor, membership: Tensor) -> Tensor:
+def subspace_axes(points: Tensor, membership: Tensor) -> Tensor:
     """Give as many axes as clusters: those that best separate them, scaled to unit variance within clusters.
 
     ``k`` clusters need ``k - 1`` axes; the last is the widest that is left, so that two clusters can be drawn.
@@ -50,7 +49,7 @@ class Head(nn.Module):
 
     def __init__(self, points: Tensor, membership: Tensor, bank: Tensor) -> None:
         super().__init__()
-        axes = discriminant_axes(points, membership)
+        axes = subspace_axes(points, membership)
         self.projections = nn.Parameter(torch.cat([axes] * 3, 1))
         with torch.no_grad():
             centres = membership.T @ self(points, bank) / (membership.sum(0)[:, None] + 1e-3)

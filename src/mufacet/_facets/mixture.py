@@ -164,6 +164,8 @@ def _maximise(
     covariance = (scatter - sums.mT @ observed + (counts * misfit).mT @ misfit) / total
     covariance = covariance + RIDGE * torch.eye(points.shape[1], device=points.device)
 
+    precision = torch.linalg.inv(covariance)
+
     independent = (design @ (design.T @ counts / total).log()).exp()
     prior = torch.lerp(independent, counts / total, dependence)
     return Mixture(
@@ -171,5 +173,5 @@ def _maximise(
         log_prior=prior.clamp_min(1e-30).log().reshape(-1, *shape),
         means=means.unflatten(1, shape),
         observed_means=observed.unflatten(1, shape),
-        precision=torch.linalg.inv(covariance),
+        precision=(precision + precision.mT) / 2,
     )

@@ -50,6 +50,8 @@ def summary(evidence: pd.DataFrame, set_aside: pd.DataFrame, *, chosen: bool, gu
     *first, last = [str(k) for k in evidence["n_clusters"]] or [""]
     if evidence.empty:
         sentences = [f"Found no facet{besides}."]
+    elif last == "1" and not first:
+        sentences = ["Found no clusters: the one facet holds all cells together."]
     elif first:
         sentences = [
             f"Found {len(evidence)} facets, of {', '.join(first)} and {last} clusters{besides and ',' + besides}."
@@ -66,18 +68,14 @@ def summary(evidence: pd.DataFrame, set_aside: pd.DataFrame, *, chosen: bool, gu
     return " ".join(sentences)
 
 
-def doubts(evidence: pd.DataFrame, n_clusters: list[int] | None) -> list[str]:
+def doubts(evidence: pd.DataFrame, n_halvings: list[int]) -> list[str]:
     """List the reasons not to take a returned facet at face value."""
     found = []
-    for number, (name, row) in enumerate(evidence.iterrows()):
+    for (name, row), halvings in zip(evidence.iterrows(), n_halvings, strict=True):
         if row["pvalue"] > MAX_PVALUE:
-            found.append(
-                f"{name} has no clear gap between its clusters (p = {row['pvalue']:.2g}): it may cut a continuum."
-            )
-        if row["depth_share"] >= MAX_DEPTH_SHARE:
+            found.append(f"{name} has no clear gap between clusters (p = {row['pvalue']:.2g}): it may cut a continuum.")
+        if row["depth_share"] >= MAX_DEPTH_SHARE and row["n_clusters"] > 1:
             found.append(f"{name} follows sequencing depth, which explains {row['depth_share']:.0%} of it.")
-        if n_clusters is not None and row["n_clusters"] < n_clusters[number]:
-            found.append(
-                f"{name} has {row['n_clusters']:.0f} clusters, not {n_clusters[number]}: the rest came out empty."
-            )
+        if halvings:
+            found.append(f"The data do not fill the clusters of {name}: {halvings} came from halving a larger one.")
     return found

@@ -47,6 +47,12 @@ def _start_labels(points: Tensor, filters: Tensor, shifts: Tensor, n_background:
     return on_grid([background, above.long()], (n_background, 2))
 
 
+def principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the variances, largest first, and their axes as columns."""
+    variances, axes = torch.linalg.eigh((centred.T @ centred / len(centred)).cpu().double())
+    return variances.flip(0).clamp_min(0).to(centred), axes.flip(1).to(centred)
+
+
 def _recurring_offsets(centres: Tensor, sizes: Tensor, count: int) -> Tensor:
     """Pick unlike directions between two centres that most other cells' clusters also have a partner along."""
     directions = normalize(centres[:, None] - centres[None], dim=-1)
@@ -65,8 +71,8 @@ def _two_peaked_directions(centred: Tensor, count: int, seed: int) -> tuple[Tens
 
     Half of the runs begin on the leading principal axes and half at random.
     """
-    variances, axes = torch.linalg.eigh((centred.T @ centred / len(centred)).cpu())
-    scales, axes = (variances.clamp_min(0) + RIDGE).sqrt().flip(0).to(centred.device), axes.flip(1).to(centred.device)
+    variances, axes = principal_axes(centred)
+    scales = (variances + RIDGE).sqrt()
     white = centred @ (axes / scales)
     directions = torch.randn(4 * count, len(scales), generator=torch.Generator().manual_seed(seed))
     leading = min(2 * count, len(scales))
@@ -74,7 +80,7 @@ def _two_peaked_directions(centred: Tensor, count: int, seed: int) -> tuple[Tens
     directions = normalize(directions.to(centred.device), dim=1)
     for _ in range(15):
         signs = (2 * directions @ white.T).tanh()
-        # Half of FastICA's Newton term: faster than plain ascent, but never drawn to heavy tails as FastICA is.
+        # Half of FastICA's Newton term: faster than plain ascent, and less drawn to heavy tails than the whole.
         directions = normalize(signs @ white / len(white) - (1 - signs.square()).mean(1, keepdim=True) * directions)
     projections = directions @ white.T
     flatness = projections.abs().mean(1) / projections.std(1).clamp_min(1e-6)

@@ -15,7 +15,9 @@ def stored_facets(data: Data, key: str) -> tuple[Mapping[str, Any], list[str]]:
     """Give ``uns[key]`` and the ``obs`` columns of its facets, of which there is at least one."""
     result = get_result(data, key, "tl.alternative_clusterings")
     if "evidence" not in result:
-        raise KeyError(f"uns[{key!r}] holds no facets. Name the key_added of mufacet.tl.alternative_clusterings.")
+        raise KeyError(
+            f"uns[{key!r}] does not come from mufacet.tl.alternative_clusterings. Run that on these cells first."
+        )
     facets = [column for column in facet_columns(data, key) if column in result["evidence"].index]
     if not facets:
         reason = result["summary"] if result["evidence"].empty else "Their columns are gone from obs."

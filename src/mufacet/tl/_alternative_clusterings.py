@@ -84,7 +84,8 @@ def alternative_clusterings(
     Warns
     -----
     UserWarning
-        If a returned facet has no gap between its clusters or follows depth, or if no facet is returned.
+        If a returned facet has no gap between its clusters, follows depth or has fewer real clusters than were asked
+        for, or if no facet is returned.
 
     Examples
     --------
@@ -122,7 +123,7 @@ def alternative_clusterings(
         evidence = result.evidence.set_axis(names)
         verdict = summary(evidence, result.set_aside, chosen=numbers is None, guided=bool(columns))
         logger.info(verdict)
-        for doubt in doubts(evidence, numbers) if names else [verdict]:
+        for doubt in doubts(evidence, [facet.n_halvings for facet in result.facets]) if names else [verdict]:
             warnings.warn(doubt, UserWarning, stacklevel=2)
 
         drop_facets(mdata, key_added)
