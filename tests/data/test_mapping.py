@@ -89,11 +89,12 @@ def test_transfer_from_another_reference_with_a_threshold_replaces_an_earlier_on
     assert "predicted_state" not in query.obs
 
 
-def test_bad_transfers_are_refused(model, query, method):
+def test_bad_transfers_are_refused(model, query):
     with pytest.raises(KeyError, match="no column 'celltype'"):
         mf.tl.transfer_labels(query, model, "celltype")
+    query.obs["score"] = np.linspace(0, 1, query.n_obs)
     with pytest.raises(ValueError, match="Only categories"):
-        mf.tl.transfer_labels(query, model, f"{method}_confidence")
+        mf.tl.transfer_labels(query, model, "score", reference=query)
     with pytest.raises(ValueError, match="n_neighbors"):
         model.predict(query, n_neighbors=0)
     with pytest.raises(TypeError, match="must be a trained"):
@@ -153,7 +154,7 @@ def test_a_lazy_layer_of_lazy_data_equals_the_table(mdata, fit, tmp_path, stream
     chosen = list(table.columns[[7, 2]])
     pd.testing.assert_frame_equal(model.get_imputed("rna", features=chosen), table[chosen], rtol=1e-3)
     monkeypatch.setattr(limits, "available_memory", lambda: 1000)
-    with pytest.raises(MemoryError, match="120 cells by 60 features needs about .*`features=`"):
+    with pytest.raises(MemoryError, match=r"120 cells by 60 features needs about .*`features=`"):
         model.get_imputed("rna")
 
 

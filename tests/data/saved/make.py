@@ -9,9 +9,10 @@ def main():
     folder = Path(__file__).parent
     cells = mf.datasets.simulate(120, n_genes=30, n_peaks=30, n_proteins=5, n_types=3, n_batches=2, type_effect=2.0)
     reference, query = cells[:90].copy(), cells[90:].copy()
+    options = {"n_clusters": 3, "batch_key": "batch", "accelerator": "cpu", "progress_bar": False}
     models = {
-        "scmcs": mf.tl.scmcs(reference, n_clusters=3, batch_key="batch", max_epochs=20, n_latent=4, n_hidden=8),
-        "scmnmf": mf.tl.scmnmf(reference, n_clusters=3, batch_key="batch", n_factors=4),
+        "scmcs": mf.tl.scmcs(reference, max_epochs=20, n_latent=4, n_hidden=8, **options),
+        "scmnmf": mf.tl.scmnmf(reference, n_factors=4, **options),
     }
     for key, model in models.items():
         model.save(folder / key, overwrite=True, labels="cell_type")
