@@ -26,6 +26,14 @@ def test_features_are_found_in_any_order_and_missing_ones_are_unmeasured(mdata, 
     assert "45 of the model's 60 features" in caplog.text
 
 
+def test_a_subset_of_mosaic_data_may_have_no_cell_of_a_modality(mdata):
+    mosaic = md.MuData({"rna": mdata["rna"], "adt": mdata["adt"][60:].copy()})
+    schema, unstained = read_study(mosaic).schema, mosaic[mdata.obs_names[:60]]
+    assert read_query(unstained, schema).present == read_study(unstained).present == ["rna"]
+    with pytest.raises(ValueError, match="no cells"):
+        read_query(mosaic[:0], schema)
+
+
 def test_too_few_features_are_refused_with_a_way_out(mdata):
     schema = read_study(mdata).schema
     query = md.MuData({"rna": mdata["rna"], "atac": mdata["atac"][:, :8].copy()})

@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from mufacet._data import limits
-from mufacet._data.matrices import BYTES_PER_VALUE, RowReader
-from mufacet._data.prefetch import read_ahead
-from mufacet._data.scan import Scan, drop_nan
+from .._data import limits
+from .matrices import BYTES_PER_VALUE, RowReader
+from .prefetch import read_ahead
+from .scan import Scan, drop_nan
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def read_backed(path: str | os.PathLike[str]) -> MuData | AnnData:
     dask.array<...shape=(100, 50)...>
     """
     path = Path(path).expanduser().resolve()
-    root = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
+    root: Any = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
     if "mod" in root:
         order = root["mod"].attrs.get("mod-order", list(root["mod"]))
         modalities = {name: _read_modality(root["mod"][name]) for name in order}

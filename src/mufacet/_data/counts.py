@@ -3,18 +3,18 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy.sparse import csr_matrix
 
-from mufacet._data.kinds import resolve_name
-from mufacet._data.log import listing, logger
-from mufacet._data.matrices import RAW, RowReader, X
-from mufacet._data.sources import Source
-from mufacet._data.values import LARGEST_LOGARITHM, Values, classify
+from .kinds import resolve_name
+from .log import listing, logger
+from .matrices import RAW, RowReader, X
+from .sources import Source
+from .values import LARGEST_LOGARITHM, Values, classify
 
 Layer: TypeAlias = str | Mapping[str, str | None] | None
 Wanted: TypeAlias = Literal["counts", "normalised", "either"]
@@ -67,8 +67,6 @@ def slot_of(adata: AnnData, key: str) -> str | None:
 
 def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
     """Choose the matrix to model: the one named, or else the counts, wherever they are."""
-    if not source.adata.n_obs or not len(source.columns):
-        raise ValueError(f"Modality {source.name!r} has no cells or no features. Leave it out with `modalities=`.")
     first = _inspect(source, slot or X, wanted)
     if slot is not None:
         if first is None:
@@ -184,6 +182,6 @@ def _layer_names(adata: AnnData) -> list[str]:
     return sorted(name for name in adata.layers if name is not None)
 
 
-def _no_layer(key: str, sources: list[Source]) -> None:
+def _no_layer(key: str, sources: list[Source]) -> NoReturn:
     held = "; ".join(f"{source.name!r} has {listing(_layer_names(source.adata))}" for source in sources)
     raise ValueError(f"There is no layer {key!r}. Of layers, {held}. Leave `layer` out to have the counts found.")

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from mufacet._data import limits
-from mufacet._data.log import listing, logger
-from mufacet._data.lookup import Data, find_obs_column, obs_column
+from .._data import limits
+from .log import listing, logger
+from .lookup import Data, find_obs_column, obs_column
 
 # The level of a query that has no such column.
 _UNLABELLED = "(query)"

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from mufacet._core.devices import row_blocks
-from mufacet._data import limits
-from mufacet._data.log import listing
-from mufacet._data.lookup import as_list
-from mufacet._data.study import Study
+from .._core.devices import row_blocks
+from .._data import limits
+from .log import listing
+from .lookup import as_list
+from .study import Study
 
 
 def check_library_size(library_size: float | None) -> None:

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from mufacet._core.cells import Kind
+from .._core.cells import Kind
 
 KINDS: tuple[Kind, ...] = ("rna", "atac", "adt", "other")
 

@@ -9,12 +9,12 @@ import numpy as np
 from anndata import AnnData
 from scipy.sparse import issparse
 
-from mufacet._data import limits
-from mufacet._data.assay import Place
-from mufacet._data.log import listing, logger
-from mufacet._data.lookup import Data, in_memory, modalities_of
-from mufacet._data.results import make_actual
-from mufacet._data.study import Study
+from .._data import limits
+from .assay import Place
+from .log import listing, logger
+from .lookup import Data, in_memory, modalities_of
+from .results import make_actual
+from .study import Study
 
 # Each block of a layer reads its cells anew, so blocks are several times those of a scan.
 _BLOCKS_PER_PIECE = 4

@@ -9,8 +9,8 @@ from anndata import AnnData
 from mudata import MuData
 from scipy.sparse import issparse
 
-from mufacet import _keys
-from mufacet._data.log import listing
+from .. import _keys
+from .log import listing
 
 Data: TypeAlias = MuData | AnnData
 

@@ -12,7 +12,7 @@ from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
-from mufacet._data import limits
+from .._data import limits
 
 X, RAW = ".X", ".raw"
 BYTES_PER_VALUE = 8

@@ -8,22 +8,22 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from mufacet import _keys
-from mufacet._core.devices import resolve_device
-from mufacet._data.counts import Layer
-from mufacet._data.imputation import check_library_size, estimate_table, table_columns
-from mufacet._data.log import listing
-from mufacet._data.lookup import Data, as_list, find_obs_column
-from mufacet._data.persistence import load_model, save_model
-from mufacet._data.reading import read_query, read_study
-from mufacet._data.reference import N_NEIGHBORS, Reference
-from mufacet._data.results import as_clustering
-from mufacet._data.saving import ModelFolder
-from mufacet._data.schema import Schema
-from mufacet._data.scvi_base import ManagerlessModel, registry_of
-from mufacet._data.setups import claim_setup, remember_setup
-from mufacet._data.sources import Modalities
-from mufacet._data.study import Study
+from .. import _keys
+from .._core.devices import resolve_device
+from .counts import Layer
+from .imputation import check_library_size, estimate_table, table_columns
+from .log import listing
+from .lookup import Data, as_list, find_obs_column
+from .persistence import load_model, save_model
+from .reading import read_query, read_study
+from .reference import N_NEIGHBORS, Reference
+from .results import as_clustering
+from .saving import ModelFolder
+from .schema import Schema
+from .scvi_base import ManagerlessModel, registry_of
+from .setups import claim_setup, remember_setup
+from .sources import Modalities
+from .study import Study
 
 
 class MultiomeModel(ManagerlessModel):
@@ -33,6 +33,10 @@ class MultiomeModel(ManagerlessModel):
     _require_counts: ClassVar[bool] = True
     # Saved as JSON and restored by ``load``, which does not call ``__init__``.
     _saved_attributes: ClassVar[tuple[str, ...]] = ("init_params_", "history_", "key_")
+
+    # The counts of ``adata``; the same again if that is the training data.
+    _study: Study | None
+    _training_study: Study | None
 
     def __init__(self, mdata: Data) -> None:
         arguments, study = claim_setup(type(self).__name__, mdata)
@@ -48,8 +52,7 @@ class MultiomeModel(ManagerlessModel):
         self.init_params_: dict[str, Any] = {}
         # The key of this model's results, by which the facets of its embedding are known.
         self.key_ = type(self).__name__.lower()
-        self._study: Study | None = None
-        self._training_study: Study | None = None
+        self._study = self._training_study = None
         self._saved_fingerprint = ""
         self._saved_reference = Reference()
 

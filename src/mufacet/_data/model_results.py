@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mufacet import _keys
-from mufacet._data.lookup import Data, facet_columns, facet_keys
-from mufacet._data.model import MultiomeModel
-from mufacet._data.reference import Reference
-from mufacet._data.results import as_clustering, drop_facets, drop_result, write_clustering, write_embedding, write_uns
-from mufacet._data.study import Study
+from .. import _keys
+from .lookup import Data, facet_columns, facet_keys
+from .model import MultiomeModel
+from .reference import Reference
+from .results import as_clustering, drop_facets, drop_result, write_clustering, write_embedding, write_uns
+from .study import Study
 
 
 def write_model_results(

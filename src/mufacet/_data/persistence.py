@@ -7,13 +7,13 @@ import anndata
 import mudata
 import torch
 
-from mufacet._data.lookup import Data
-from mufacet._data.reference import Reference
-from mufacet._data.saving import ModelFolder, replacing
-from mufacet._data.schema import Schema
+from .lookup import Data
+from .reference import Reference
+from .saving import ModelFolder, replacing
+from .schema import Schema
 
 if TYPE_CHECKING:
-    from mufacet._data.model import MultiomeModel
+    from .model import MultiomeModel
 
 Model = TypeVar("Model", bound="MultiomeModel")
 

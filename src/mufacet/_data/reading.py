@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mufacet._data.assay import Assay, Place, scan_values, streamed_modalities
-from mufacet._data.barcodes import pair_cells
-from mufacet._data.counts import Found, Layer, find_counts, slot_of, slots_named
-from mufacet._data.design import Columns, Design
-from mufacet._data.log import listing, logger
-from mufacet._data.lookup import Data, as_list
-from mufacet._data.matching import match_modalities
-from mufacet._data.panels import measured_features, panels_of
-from mufacet._data.scan import Scan
-from mufacet._data.schema import Features, Schema, feature_ids
-from mufacet._data.sources import Modalities, Source, choose_sources
-from mufacet._data.study import Study
+from .assay import Assay, Place, scan_values, streamed_modalities
+from .barcodes import pair_cells
+from .counts import Found, Layer, Wanted, find_counts, slot_of, slots_named
+from .design import Columns, Design
+from .log import listing, logger
+from .lookup import Data, as_list
+from .matching import match_modalities
+from .panels import measured_features, panels_of
+from .scan import Scan
+from .schema import Features, Schema, feature_ids
+from .sources import Modalities, Source, choose_sources
+from .study import Study
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def read_study(
         raise TypeError("batch_key is the name of one column. Pass further ones in categorical_covariate_keys.")
     sources = choose_sources(data, modalities, any_kind=not require_counts)
     slots = slots_named(sources, layer)
-    wanted = "counts" if require_counts else "either"
+    wanted: Wanted = "counts" if require_counts else "either"
     inputs = {s.name: _Input(s, find_counts(s, slots[s.name], wanted), np.arange(len(s.columns))) for s in sources}
     cells, rows = _cells_in_order(data, inputs)
     categorical = [*as_list(batch_key), *as_list(categorical_covariate_keys)]

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mufacet import _keys
-from mufacet._core.devices import row_blocks
-from mufacet._core.neighbors import neighbor_vote
-from mufacet._data import limits
-from mufacet._data.design import as_strings
-from mufacet._data.lookup import Data, facet_columns, facet_keys, get_embedding, obs_column
-from mufacet._data.study import Study, stratified_rows
+from .. import _keys
+from .._core.devices import row_blocks
+from .._core.neighbors import neighbor_vote
+from .._data import limits
+from .design import as_strings
+from .lookup import Data, facet_columns, facet_keys, get_embedding, obs_column
+from .study import Study, stratified_rows
 
 N_NEIGHBORS = 15
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mufacet import _keys
-from mufacet._data.lookup import Data, facet_columns, facet_keys, in_memory, modalities_of, results_with
+from .. import _keys
+from .lookup import Data, facet_columns, facet_keys, in_memory, modalities_of, results_with
 
 
 def check_writable(data: Data, key_added: str) -> None:

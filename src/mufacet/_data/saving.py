@@ -18,7 +18,7 @@ import pandas as pd
 import safetensors.torch
 import torch
 
-from mufacet import __version__
+from .. import __version__
 
 FORMAT = "mufacet-model"
 FORMAT_VERSION = 1

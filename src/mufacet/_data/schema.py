@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from mufacet._core.cells import Kind
-from mufacet._data.design import Design
-from mufacet._data.kinds import resolve_name
-from mufacet._data.log import listing
+from .._core.cells import Kind
+from .design import Design
+from .kinds import resolve_name
+from .log import listing
 
 _ID_COLUMNS = ("gene_ids", "gene_id", "ensembl_id", "feature_id")
 

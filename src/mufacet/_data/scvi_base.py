@@ -11,13 +11,17 @@ import torch
 from scvi.model.base import BaseModelClass
 from torch import nn
 
-from mufacet._data.saving import ModelFolder
-from mufacet._data.schema import Schema
+from .saving import ModelFolder
+from .schema import Schema
 
 
 def registry_of(model_name: str, setup_args: dict[str, Any], schema: Schema, n_cells: int) -> dict[str, Any]:
     """Describe the training data in the layout of a scvi-tools registry."""
-    fields = {name: ({f"n_{name}": len(names)}, {"column_names": names}) for name, names in schema.var_names.items()}
+    # scvi-tools reads these keys as attributes, and refuses a dot in one.
+    fields = {
+        name: ({f"n_{name.replace('.', '_')}": len(names)}, {"column_names": names})
+        for name, names in schema.var_names.items()
+    }
     batches = schema.design.levels[schema.batch_key] if schema.batch_key else [""]
     fields["batch"] = (
         {"n_cells": n_cells, "n_batch": len(batches)},

@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
-from mufacet._data.lookup import Data
-from mufacet._data.study import Study
+from .lookup import Data
+from .study import Study
 
 # Keyed by identity, because the objects are not hashable. An entry goes when its object does.
 _SETUPS: dict[tuple[str, int], tuple[dict[str, Any], Study | None]] = {}

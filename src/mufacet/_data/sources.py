@@ -9,10 +9,10 @@ import pandas as pd
 from anndata import AnnData
 from mudata import MuData
 
-from mufacet._core.cells import Kind
-from mufacet._data.kinds import KINDS, feature_type_column, is_unrelated, kind_named, kind_suggested, resolve_name
-from mufacet._data.log import listing, logger
-from mufacet._data.lookup import Data, as_list, in_memory
+from .._core.cells import Kind
+from .kinds import KINDS, feature_type_column, is_unrelated, kind_named, kind_suggested, resolve_name
+from .log import listing, logger
+from .lookup import Data, as_list, in_memory
 
 Modalities: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 
@@ -39,6 +39,8 @@ def find_sources(data: Data) -> dict[str, Source]:
     """List every modality; those whose kind is not evident have the kind "other"."""
     if not isinstance(data, Data):
         raise TypeError(f"Expected a MuData or an AnnData, got {type(data).__name__}.")
+    if not data.n_obs or (isinstance(data, AnnData) and not data.n_vars):
+        raise ValueError("The data has no cells or no features. Check the filter that selected them.")
     if isinstance(data, AnnData):
         return _split_by_feature_type(data)
     if data.axis == 1:
@@ -52,11 +54,17 @@ def find_sources(data: Data) -> dict[str, Source]:
         if isinstance(adata, MuData):
             logger.warning("Leaving out %r, which is itself a MuData.", name)
             continue
+        if not (adata.n_obs and adata.n_vars):
+            # As in a subset of mosaic data.
+            logger.info("Leaving out %r, which has no cells or no features.", name)
+            continue
         var = in_memory(adata.var)
         kind = kind_named(name)
         if kind is None and (suggested := kind_suggested(name, var)) not in named:
             kind = suggested
         sources[name] = Source(name, kind or "other", name, adata, np.arange(len(var)), var)
+    if not sources:
+        raise ValueError(f"None of the modalities ({listing(data.mod)}) has both cells and features.")
     return sources
 
 

@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from mufacet._core.cells import Cells, Counts, Kind
-from mufacet._data import limits
-from mufacet._data.assay import Assay, storage_order
-from mufacet._data.lookup import Data, modalities_of
-from mufacet._data.matrices import BYTES_PER_VALUE, RowReader
-from mufacet._data.prefetch import read_ahead
-from mufacet._data.schema import Schema
+from .._core.cells import Cells, Counts, Kind
+from .._data import limits
+from .assay import Assay, storage_order
+from .lookup import Data, modalities_of
+from .matrices import BYTES_PER_VALUE, RowReader
+from .prefetch import read_ahead
+from .schema import Schema
 
 # A shuffled chunk from disk is gathered from this many places in the file.
 _RUNS_PER_CHUNK = 16
@@ -106,7 +106,8 @@ class Study:
 
     def describes(self, data: Data) -> bool:
         """Tell whether an object still has the cells and features, in the same order, that were read from it."""
-        holders = {None: data, **modalities_of(data)}
+        holders: dict[str | None, Data] = {None: data}
+        holders.update(modalities_of(data).items())
         return data.obs_names.equals(self.user_names) and all(
             key in holders and holders[key].obs_names.equals(cells) and holders[key].var_names.equals(features)
             for key, (cells, features) in self.axes.items()

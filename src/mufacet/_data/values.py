@@ -5,7 +5,7 @@ from enum import Enum
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from mufacet._data.matrices import entry_rows
+from .matrices import entry_rows
 
 # Logarithms of counts stay below this, while the counts of well-detected features go far above it.
 LARGEST_LOGARITHM = 20

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from mufacet._core.checks import check_weight
-from mufacet._data.log import listing
-from mufacet._data.study import Study
+from .._core.checks import check_weight
+from .log import listing
+from .study import Study
 
 
 def by_modality(name: str, value: float | Mapping[str, float], study: Study) -> dict[str, float]:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from anndata import AnnData
 from mudata import MuData
 
-from mufacet._data.log import timed
-from mufacet._data.lookup import as_list
-from mufacet._data.model import MultiomeModel, check_n_neighbors
-from mufacet._data.reference import N_NEIGHBORS, Reference
-from mufacet._data.results import check_writable, drop_clustering, write_clustering, write_uns
+from .._data.log import timed
+from .._data.lookup import as_list
+from .._data.model import MultiomeModel, check_n_neighbors
+from .._data.reference import N_NEIGHBORS, Reference
+from .._data.results import check_writable, drop_clustering, write_clustering, write_uns
 
 
 def transfer_labels(
