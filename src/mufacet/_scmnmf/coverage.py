@@ -62,7 +62,7 @@ class Coverage:
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Number the distinct rows, and point to one of each. Sorting rows as bytes is far faster than ``axis=0``."""
+    """Give each row's group of equals, and one row of each. Sorting rows as bytes is far faster than ``axis=0``."""
     rows = np.ascontiguousarray(rows)
     keys = rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel()
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)

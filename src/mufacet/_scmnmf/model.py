@@ -7,19 +7,18 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from mufacet._core.devices import resolve_device
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
 from mufacet._data.model import MultiomeModel
-from mufacet._data.results import storable
 from mufacet._data.sources import Modalities
 from mufacet._data.study import Study
+from mufacet._data.weights import by_modality, modality_shares
 from mufacet._scmnmf import streaming, training
 from mufacet._scmnmf.module import Factorization
-from mufacet._scmnmf.options import Options, Schedule, by_modality, modality_shares
+from mufacet._scmnmf.options import Options, Schedule
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.ranks import Ranks
 from mufacet._scmnmf.results import factor_names
@@ -97,7 +96,7 @@ class SCMNMF(MultiomeModel):
             random_state=random_state,
         )
         options.check_fits(self.study, self.study.n_cells)
-        self.init_params_ = {name: x.item() if isinstance(x, np.generic) else x for name, x in asdict(options).items()}
+        self.init_params_ = asdict(options)
         self._model_summary_string = f"n_factors: {n_factors}, n_clusters: {n_clusters or 'from the data'}"
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
@@ -107,13 +106,6 @@ class SCMNMF(MultiomeModel):
         self.evidence_: pd.DataFrame | None = None
         # W and B of the model's own cells, and of a query while it is in use: one solve gives both.
         self._fitted: WeakKeyDictionary[Study, tuple[Tensor, Tensor]] = WeakKeyDictionary()
-
-    # Weak references cannot be pickled, as joblib and multiprocessing need.
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitted": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _fitted=WeakKeyDictionary())
 
     def train(
         self,
@@ -155,7 +147,7 @@ class SCMNMF(MultiomeModel):
         options = Options(**self.init_params_)
         schedule = Schedule(max_iter, tol, n_restarts, sample_size, n_passes, progress_bar)
         options.check_fits(study, min(sample_size, study.n_cells))
-        params = storable({name: value for name, value in asdict(schedule).items() if name != "progress_bar"})
+        params = {name: value for name, value in asdict(schedule).items() if name != "progress_bar"}
         ranks = Ranks.joined((study.fingerprint, self.init_params_, params)) if distributed else Ranks()
         module = Factorization(study.kinds, study.is_counts, options.n_neighbors).to(device)
         report = training.train(module, study, options, schedule, ranks)
@@ -223,16 +215,8 @@ class SCMNMF(MultiomeModel):
     def _estimator(
         self, study: Study, name: str, features: np.ndarray, library_size: float | None
     ) -> Callable[[np.ndarray], np.ndarray]:
-        module, (scores, membership) = self.module, self._solve(study)
-        estimator, preparation = module.estimators[module.names.index(name)], self._preparation_for(study)
-        device = module.loadings.device
-
-        def estimate(rows: np.ndarray) -> np.ndarray:
-            basis = torch.cat([scores[rows], membership[rows]], dim=1).T.to(device)
-            columns = torch.as_tensor(features, device=device)
-            return estimator(preparation, study.read(rows), basis, columns, library_size).numpy(force=True)
-
-        return estimate
+        module, preparation, scores = self.module, self._preparation_for(study), self._solve(study)[0]
+        return lambda rows: module.estimate(name, preparation, study.read(rows), scores[rows], features, library_size)
 
     def _membership(self, study: Study) -> np.ndarray:
         """Give B in the user's order. A cell with no counts belongs to all clusters alike."""
@@ -251,7 +235,7 @@ class SCMNMF(MultiomeModel):
         return self._fitted[study]
 
     def _preparation_for(self, study: Study) -> Preparation:
-        if study.n_levels == tuple(map(len, self.schema.design.levels.values())):
+        if not study.has_unseen_levels:
             return self.module.preparation
         return self.module.preparation.adapted(study.sample(self.train_params_["sample_size"], seed=0))
 

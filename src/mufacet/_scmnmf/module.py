@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from mufacet._core.cells import Kind
+from mufacet._core.cells import Cells, Kind
+from mufacet._core.devices import row_blocks
 from mufacet._core.fitted import Fitted
-from mufacet._scmnmf.estimates import Estimator
+from mufacet._core.readout import Basis, Readout
+from mufacet._scmnmf.bridge import Bridge
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.projection import Prior, project
+from mufacet._scmnmf.readout import LinearReadout
 from mufacet._scmnmf.target import Completed, Target
 
 
@@ -41,9 +45,10 @@ class Factorization(Fitted):
         self.config: dict[str, Any] = {"kinds": kinds, "is_counts": is_counts, "n_neighbors": n_neighbors}
         self.names, self.n_neighbors = list(kinds), n_neighbors
         self.preparation = Preparation(kinds)
-        self.estimators: Any = nn.ModuleList(
-            Estimator(name, kind, is_counts[name], len(kinds) == 1) for name, kind in kinds.items()
-        )
+        self.basis = Basis()
+        self.readouts: Any = nn.ModuleList(Readout() if is_counts[name] else LinearReadout() for name in kinds)
+        antibodies = [name for name, kind in kinds.items() if kind == "adt" and is_counts[name] and len(kinds) > 1]
+        self.bridges: Any = nn.ModuleList(map(Bridge, antibodies))
 
     @property
     def penalties(self) -> Penalties:
@@ -58,9 +63,37 @@ class Factorization(Fitted):
         """Find the scores and memberships of a target's cells."""
         return project(target, self.loadings, self.profiles, prior, self.penalties)
 
+    def fit_readouts(self, cells: Cells, scores: Tensor, seed: int) -> None:
+        """Learn to estimate every feature, factorised or not, from the reference cells and their rows of W."""
+        terms = self.basis.fit_transform(scores, cells, seed)
+        for name, readout in zip(self.names, self.readouts, strict=True):
+            readout.fit(cells.counts[name], terms, self.basis.precision, seed)
+        for bridge in self.bridges:
+            bridge.fit(self.preparation.joint, cells, self.reference, seed)
+
+    def estimate(
+        self,
+        name: str,
+        preparation: Preparation,
+        cells: Cells,
+        scores: Tensor,
+        features: np.ndarray,
+        library_size: float | None,
+    ) -> np.ndarray:
+        """Give cells by some ``features`` of one modality."""
+        counts, readout = cells.counts[name], self.readouts[self.names.index(name)]
+        terms = self.basis(scores.to(self.loadings), cells)
+        values = np.empty((len(cells), len(features)), np.float32)
+        for rows in row_blocks(len(cells), 4 * counts.matrix.shape[1]):
+            values[rows] = readout(counts.take(rows), terms[rows], library_size).numpy(force=True)[:, features]
+        for bridge in self.bridges:
+            if bridge.name == name and not counts.measured.all():
+                lacking = cells.take(~counts.measured)
+                predicted = bridge(preparation.joint, lacking, preparation.positions(lacking), library_size)
+                values[~counts.measured] = predicted.numpy(force=True)[:, features]
+        return values
+
     def reorder_clusters(self, order: Tensor) -> None:
         """Renumber the clusters, so that the new first is ``order[0]``."""
         self.profiles = self.profiles[order]
         self.reference_membership = self.reference_membership[:, order].contiguous()
-        for estimator in self.estimators:
-            estimator.reorder_last(order)

@@ -1,16 +1,23 @@
 """The settings of a model and of its training, checked before any work is done."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mufacet._core.checks import check_count, check_weight
 from mufacet._core.clustering import check_n_clusters
 from mufacet._data import limits
-from mufacet._data.log import listing
 from mufacet._data.study import Study
-from mufacet._scmnmf.checks import check_count, check_rank, check_weight
 
 # The most dense arrays with a row a factor or cluster that are alive at once, counted generously.
 N_COPIES = 12
+
+
+def check_rank(n_factors: int, n_cells: int, n_features: int) -> None:
+    """Refuse more factors than a matrix of this shape can have."""
+    if n_factors > (most := min(n_cells, n_features)):
+        raise ValueError(
+            f"n_factors={n_factors} is above the rank that the data allows: {n_cells:,} cells and {n_features:,} "
+            f"usable features have at most {most:,} factors. Use n_factors={most} or fewer."
+        )
 
 
 @dataclass(frozen=True)
@@ -64,27 +71,3 @@ class Schedule:
         check_count("sample_size", self.sample_size, 2)
         check_count("n_passes", self.n_passes, 0)
         check_weight("tol", self.tol)
-
-
-def by_modality(name: str, value: float | Mapping[str, float], study: Study) -> dict[str, float]:
-    """Give a weight for each of a study's modalities, from one number or from a mapping that names them all."""
-    given = (
-        {study.resolve(key): x for key, x in value.items()}
-        if isinstance(value, Mapping)
-        else dict.fromkeys(study.kinds, value)
-    )
-    if missing := [modality for modality in study.kinds if modality not in given]:
-        raise ValueError(f"{name} has no value for {listing(missing)}. Give one for each of {listing(study.kinds)}.")
-    for weight in given.values():
-        check_weight(name, weight)
-    return {modality: float(given[modality]) for modality in study.kinds}
-
-
-def modality_shares(weights: Mapping[str, float] | None, study: Study) -> dict[str, float] | None:
-    """Check the user's ``modality_weights``, if there are any, and give them under the study's names."""
-    if weights is None:
-        return None
-    shares = by_modality("modality_weights", weights, study)
-    if not any(shares.values()):
-        raise ValueError("modality_weights are all zero. At least one modality needs a positive weight.")
-    return shares

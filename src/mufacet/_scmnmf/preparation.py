@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from mufacet._core.cells import Cells, Kind
 from mufacet._core.fitted import Fitted
 from mufacet._core.joint import JointReduction
+from mufacet._core.sparse import with_values
 from mufacet._scmnmf.target import Completed, Target
 
 DECODER_RIDGE = 1e-3
@@ -62,7 +63,9 @@ class Preparation(Fitted):
         points = self.joint.fit_uncorrected(cells, seed, shares)
         target, offsets = self._uncorrected_target(cells), self.joint.offsets(points, cells)
         self.centre = (points - offsets).mean(0)
-        self.decoder = target.regress(torch.cat([target.ones, points.T]), DECODER_RIDGE)
+        basis = torch.cat([target.ones, points.T])
+        ridge = DECODER_RIDGE * len(points) * basis.var(1, correction=0)
+        self.decoder = target.regress(basis, ridge)
         return self._corrected(target, points, offsets, cells)
 
     def transform(self, cells: Cells) -> tuple[Completed, Tensor]:
@@ -74,15 +77,6 @@ class Preparation(Fitted):
         """Give the cells' unit vectors in the corrected joint space."""
         return normalize(self.joint.transform(cells) - self.centre)
 
-    def without(self, name: str, positions: Tensor) -> Tensor:
-        """Drop one modality's columns from positions."""
-        parts = zip(self.joint.names, positions.split(self.joint.widths, dim=1), strict=True)
-        return torch.cat([part for other, part in parts if other != name], dim=1)
-
-    def depth(self, name: str, cells: Cells) -> Tensor:
-        """Give each cell's total count in a modality, which is 0 where it was not measured."""
-        return self.centre.new_tensor(self.joint.reductions[name].normalizer.depth(cells.counts[name]))
-
     def adapted(self, cells: Cells) -> Self:
         """Give a copy that has also learned the effects of these cells' unseen batches."""
         return deepcopy(self, {id(self.joint): self.joint.adapted(cells)})
@@ -92,7 +86,10 @@ class Preparation(Fitted):
         for (name, reduction), scale in zip(self.joint.reductions.items(), self.scales.tolist(), strict=True):
             counts, normalizer = cells.counts[name], reduction.normalizer
             panels = counts.panels[:, normalizer.features.numpy(force=True)]
-            blocks.append(replace(counts, matrix=normalizer.transform(counts) * scale, panels=panels, preferred=None))
+            values = normalizer.transform(counts)
+            blocks.append(
+                replace(counts, matrix=with_values(values, values.data * scale), panels=panels, preferred=None)
+            )
         return Target(blocks, self.centre.device)
 
     def _corrected(self, target: Target, points: Tensor, offsets: Tensor, cells: Cells) -> tuple[Completed, Tensor]:

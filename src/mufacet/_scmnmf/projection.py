@@ -14,7 +14,7 @@ from mufacet._scmnmf.target import Completed, Target
 
 # A fixed count, not a stopping rule, so that a cell's result does not depend on the cells that come with it.
 N_ROUNDS = 15
-N_PASSES = 2
+N_PASSES = 3
 # Unit vectors closer than this differ by rounding alone.
 SAME_CELL = 1e-4
 

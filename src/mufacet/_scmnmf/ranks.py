@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's ``rank`` among ``size``. With one process, every method leaves things as they are."""
+    """A process's ``rank`` among ``size``. With one process, every method leaves things as they are."""
 
     rank: int = 0
     size: int = 1

@@ -46,7 +46,7 @@ def sketch(data: Completed, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def sparsest_rotation(directions: Tensor) -> Tensor:
-    """Rotate orthonormal rows to the greatest skewness, so that each is large in few entries and near zero elsewhere."""
+    """Rotate orthonormal rows to the greatest skewness, so that each is large in few entries and small elsewhere."""
     rotated = directions * directions.pow(3).sum(1, keepdim=True).sign()
     for _ in range(N_ROTATION_STEPS):
         left, _, right = torch.linalg.svd((rotated.clamp(min=0).square_() @ directions.T).cpu())

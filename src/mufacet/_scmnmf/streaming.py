@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from operator import add
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,14 +17,17 @@ from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.ranks import Ranks
 from mufacet._scmnmf.target import inner
 
-CHUNK_CELLS = 16_384
+CHUNK_VALUES = 2**24
+CHUNK_CELLS = (1_024, 16_384)
 # Reading the cells costs far more than a pass over H, so H is solved almost exactly each time.
 N_SHARED_PASSES = 20
 
 
 def own_chunks(study: Study, ranks: Ranks) -> Iterator[Cells]:
-    """Read this process's share of the cells, in chunks small enough that every process gets one."""
-    return study.chunks(min(CHUNK_CELLS, study.n_cells // ranks.size), shard=(ranks.rank, ranks.size))
+    """Read this process's share of the cells, in chunks of bounded memory and at least one for every process."""
+    values_per_cell = sum(features.detection.sum() for features in study.schema.features.values())
+    size = int(np.clip(CHUNK_VALUES / values_per_cell, *CHUNK_CELLS))
+    return study.chunks(min(size, study.n_cells // ranks.size), shard=(ranks.rank, ranks.size))
 
 
 def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float]:

@@ -7,12 +7,11 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy.sparse import hstack
 from torch import Tensor
 
 from mufacet._core.cells import Counts
 from mufacet._core.features import cells_per_feature
-from mufacet._core.sparse import SparseMatrix, column_sums
+from mufacet._core.sparse import SparseMatrix
 from mufacet._scmnmf.coverage import Coverage
 
 
@@ -37,35 +36,35 @@ class Target:
     ) -> None:
         self.blocks = list(blocks)
         self.widths = [block.matrix.shape[1] for block in blocks]
-        self.sparse = SparseMatrix(hstack([block.matrix for block in blocks], format="csr"), device)
-        self.n_cells, self.n_features = self.sparse.shape
-        self.coverage = Coverage.of(blocks, self.sparse.values)
-        self.ones = self.sparse.values.new_ones(1, self.n_cells)
+        self.matrices = [SparseMatrix(block.matrix, device) for block in blocks]
+        self.n_cells, self.n_features = blocks[0].matrix.shape[0], sum(self.widths)
+        self.ones = self.matrices[0].values.new_ones(1, self.n_cells)
+        self.coverage = Coverage.of(blocks, self.ones)
         self.offsets = self.ones[:0] if offsets is None else offsets
         self.decoder = self.ones.new_zeros(0, self.n_features) if decoder is None else decoder
 
     def project(self, loadings: Tensor) -> Tensor:
         """Multiply each cell by each row of ``loadings``: factors by cells."""
-        product = (self.sparse @ loadings.T).T.contiguous()
+        product = loadings.new_zeros(len(loadings), self.n_cells)
+        for matrix, part in zip(self.matrices, loadings.split(self.widths, dim=1), strict=True):
+            product += (matrix @ part.T).T
         if len(self.offsets):
             product -= self.coverage.project(loadings, self.offsets, self.decoder)
         return product
 
     def collect(self, scores: Tensor) -> Tensor:
         """Multiply each feature by each row of ``scores``: factors by features."""
-        product = (self.sparse.T @ scores.T).T.contiguous()
+        by_cell = scores.T.contiguous()
+        product = torch.cat([(matrix.T @ by_cell).T for matrix in self.matrices], dim=1).contiguous()
         if len(self.offsets):
             product -= self.coverage.collect(scores, self.offsets, self.decoder)
         return product
 
-    def regress(self, basis: Tensor, ridge: float = 0) -> Tensor:
-        """Regress each feature on the rows of ``basis``, over the cells that measured it.
-
-        ``ridge`` is relative to each row's own sum of squares.
-        """
+    def regress(self, basis: Tensor, ridge: Tensor | float = 0) -> Tensor:
+        """Regress each feature on the rows of ``basis``, over the cells that measured it."""
         coefficients = self.collect(basis)
         for features, gram in zip(self.coverage.features, self.coverage.cell_products(basis, basis), strict=True):
-            damping = ridge * gram.diagonal() + torch.finfo(gram.dtype).eps
+            damping = ridge + torch.finfo(gram.dtype).eps * (1 + gram.diagonal())
             coefficients[:, features] = torch.linalg.solve(gram + damping.diag(), coefficients[:, features])
         return coefficients
 
@@ -74,20 +73,23 @@ class Target:
         """The number of cells that measured each feature."""
         return torch.as_tensor(np.concatenate([cells_per_feature(block) for block in self.blocks])).to(self.ones)
 
+    def by_modality(self, values: Tensor) -> Tensor:
+        """Add up one value a feature within each modality, in float64 on the host."""
+        return torch.stack([part.sum() for part in values.cpu().double().split(self.widths)])
+
     @cached_property
     def squares(self) -> Tensor:
-        """Each feature's sum of squares, in float64 on the host."""
-        parts = [column_sums(block.matrix, np.square(block.matrix.data, dtype=np.float64)) for block in self.blocks]
-        squares = torch.as_tensor(np.concatenate(parts), dtype=torch.float64)
+        """Each modality's sum of squares."""
+        squares = torch.as_tensor([np.square(block.matrix.data).sum(dtype=np.float64) for block in self.blocks])
         if len(self.offsets):
             overlap = 2 * self.collect(self.offsets) + self.coverage.collect(self.offsets, self.offsets, self.decoder)
-            squares -= (overlap * self.decoder).sum(0).cpu()
+            squares -= self.by_modality((overlap * self.decoder).sum(0))
         return squares
 
     def residual_squares(self, scores: Tensor, loadings: Tensor) -> Tensor:
-        """Give each feature's sum of squared residuals from ``scores.T @ loadings``."""
+        """Give each modality's sum of squared residuals from ``scores.T @ loadings``."""
         change = self.coverage.collect(scores, scores, loadings) - 2 * self.collect(scores)
-        return (self.squares + (change * loadings).sum(0).cpu()).clamp(min=0)
+        return (self.squares + self.by_modality((change * loadings).sum(0))).clamp(min=0)
 
 
 class Completed:

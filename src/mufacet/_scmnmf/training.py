@@ -18,11 +18,10 @@ from mufacet._data.log import logger
 from mufacet._data.study import Study
 from mufacet._scmnmf import streaming
 from mufacet._scmnmf.blocks import ScoreBlock
-from mufacet._scmnmf.checks import check_rank
 from mufacet._scmnmf.graph import Graph, choose_anchors
 from mufacet._scmnmf.module import Factorization
 from mufacet._scmnmf.objective import Factors
-from mufacet._scmnmf.options import Options, Schedule
+from mufacet._scmnmf.options import Options, Schedule, check_rank
 from mufacet._scmnmf.projection import Prior
 from mufacet._scmnmf.ranks import Ranks
 from mufacet._scmnmf.restarts import RIDGE, agreement, consensus, restart
@@ -128,10 +127,9 @@ class SampleFit:
             module.stability = agreement(module.loadings, self.runs)
         # Coordinate descent follows the order of the factors, so the scores are found again in the final one.
         factors = module.project(self.data, prior)
-        basis = torch.cat([factors.scores, factors.membership.T])
-        for estimator in module.estimators:
-            estimator.fit(module.preparation, self.cells, module.reference, basis, self.options.random_state)
-        return factors.scores.T.contiguous().cpu(), factors.membership.cpu()
+        scores = factors.scores.T.contiguous()
+        module.fit_readouts(self.cells, scores, self.options.random_state)
+        return scores.cpu(), factors.membership.cpu()
 
     def _start(self) -> tuple[Tensor, Tensor]:
         target, options, schedule = self.target, self.options, self.schedule

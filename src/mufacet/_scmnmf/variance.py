@@ -12,14 +12,11 @@ def variance_explained(target: Target, scores: Tensor, loadings: Tensor) -> Tens
 
     The factors overlap, so a modality's R squared is shared out in proportion to the variance of each one's own part.
     """
-    residual_mean = (target.collect(target.ones) - target.coverage.collect(target.ones, scores, loadings))[0]
-    residual = (
-        target.residual_squares(scores, loadings) - (residual_mean.square() / target.n_measured.clamp(min=1)).cpu()
-    )
-    total = target.residual_squares(target.ones, target.regress(target.ones))
-    own = (scores.var(1, correction=0, keepdim=True) * loadings.square()).cpu()
-    columns = []
-    for part, left, whole in zip(*(x.split(target.widths, dim=-1) for x in (own, residual, total)), strict=True):
-        explained = float((whole.sum() - left.sum()).clamp(min=0) / whole.sum().clamp(min=TINY))
-        columns.append(explained * part.sum(1) / part.sum().clamp(min=TINY))
-    return torch.stack(columns, dim=1).to(scores)
+    ones = target.ones
+    residual_sums = (target.collect(ones) - target.coverage.collect(ones, scores, loadings))[0]
+    bias = target.by_modality(residual_sums.square() / target.n_measured.clamp(min=1))
+    total = target.residual_squares(ones, target.regress(ones))
+    explained = (total - target.residual_squares(scores, loadings) + bias).clamp(min=0) / total.clamp(min=TINY)
+    lengths = torch.stack([part.square().sum(1) for part in loadings.split(target.widths, dim=1)], dim=1)
+    own = scores.var(1, correction=0, keepdim=True) * lengths
+    return own / own.sum(0).clamp(min=TINY) * explained.clamp(max=1).to(own)

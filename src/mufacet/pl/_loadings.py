@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mufacet import _keys
+from mufacet._core.checks import check_count
 from mufacet._data.lookup import Data
-from mufacet._scmnmf.checks import check_count
 from mufacet._scmnmf.informative import best_features
 from mufacet._scmnmf.results import Wanted, choose_factors, stored_loadings, stored_result, stored_scores
 from mufacet.pl._canvas import finish_panels, panels
@@ -63,11 +63,7 @@ def loadings(
     >>> [ax.get_title() for ax in mf.pl.loadings(mdata, factors=1, show=False)]
     ['Factor 1, rna', 'Factor 1, adt']
     """
-    check_count("n_top", n_top)
-    if n_top > MAX_FEATURES:
-        raise ValueError(
-            f"n_top={n_top} is more than the {MAX_FEATURES} that fit a panel. See tl.informative_features."
-        )
+    check_count("n_top", n_top, most=MAX_FEATURES)
     if order not in ("informative", "loading"):
         raise ValueError(f"order={order!r} is unknown. Use 'informative' or 'loading'.")
     result, tables = stored_result(data, key), stored_loadings(data, key, modalities)

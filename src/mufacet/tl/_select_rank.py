@@ -4,14 +4,15 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from mufacet._biology.results import check_key, store
+from mufacet._core.checks import check_count, check_weight
 from mufacet._core.devices import resolve_device
 from mufacet._data.counts import Layer
 from mufacet._data.log import logger, timed
 from mufacet._data.lookup import Data
 from mufacet._data.reading import read_study
 from mufacet._data.sources import Modalities
-from mufacet._scmnmf.checks import check_count, check_rank, check_weight
-from mufacet._scmnmf.options import modality_shares
+from mufacet._data.weights import modality_shares
+from mufacet._scmnmf.options import check_rank
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.rank import compare_ranks
 

@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import mudata as md
+import numpy as np
+import pytest
+from sklearn.metrics import adjusted_rand_score as ari
+
+import mufacet as mf
+from mufacet._data import limits
+from mufacet._scmnmf import streaming
+
+OPTIONS = {"n_clusters": 4, "n_factors": 6, "batch_key": "batch", "sample_size": 200, "n_passes": 3}
+
+WORKER = f"""
+import sys
+from pathlib import Path
+
+import mudata, numpy as np, torch.distributed as dist
+import mufacet as mf
+from mufacet._scmnmf import streaming
+
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+mdata, read, own_chunks = mudata.read_h5mu(folder / "cells.h5mu"), [], streaming.own_chunks
+streaming.own_chunks = lambda *args: (read.extend(cells.index) or cells for cells in own_chunks(*args))
+options = {OPTIONS} | {{"distributed": True, "accelerator": "cpu", "progress_bar": False}}
+try:
+    mf.tl.scmnmf(mdata[rank::2].copy(), **options)
+    refusal = ""
+except ValueError as error:
+    refusal = str(error)
+model = mf.tl.scmnmf(mdata, **options)
+results = dict(w=mdata.obsm["X_scmnmf"], b=mdata.obsm["scmnmf_membership"], h=mdata["rna"].varm["scmnmf"])
+np.savez(folder / str(rank), **results, objective=model.pass_history_["objective"], read=read, refusal=refusal)
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def streamed(simulate, fit, tmp_path_factory):
+    """A mosaic study in shuffled order, its file, and the one-process result."""
+    whole = simulate(700, n_batches=2)
+    whole = whole[np.random.default_rng(0).permutation(700)]
+    mdata = md.MuData({name: adata[: 500 if name == "adt" else 700].copy() for name, adata in whole.mod.items()})
+    mdata.obs[["cell_type", "batch"]] = whole.obs[["cell_type", "batch"]]
+    folder = tmp_path_factory.mktemp("streamed")
+    mdata.write(folder / "cells.h5mu")
+    return mdata, folder, fit(mdata, **OPTIONS)
+
+
+def test_passes_over_all_cells_lower_the_objective(streamed):
+    mdata, _, model = streamed
+    assert len(model.module.reference) == 200
+    assert (mdata.uns["scmnmf"]["pass_history"]["objective"].diff().dropna() < 0).tolist() == [True, True]
+    assert ari(mdata.obs["cell_type"], mdata.obs["scmnmf"]) > 0.95
+    assert mdata.obs["scmnmf"].value_counts(sort=False).is_monotonic_decreasing
+    np.testing.assert_allclose(model.get_latent_representation(mdata.copy()), mdata.obsm["X_scmnmf"], atol=1e-4)
+
+
+def test_small_chunks_from_disk_give_the_result_in_memory(streamed, fit, monkeypatch):
+    mdata, folder, _ = streamed
+    monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
+    monkeypatch.setattr(streaming, "CHUNK_CELLS", (150, 150))
+    backed = mf.read_backed(folder / "cells.h5mu")
+    assert not fit(backed, **OPTIONS).study.in_memory
+    np.testing.assert_allclose(backed.obsm["X_scmnmf"], mdata.obsm["X_scmnmf"], atol=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_two_processes_share_the_cells_and_match_one(streamed):
+    mdata, folder, model = streamed
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, folder, rank], env=environment) for rank in "01"]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    results = [dict(np.load(folder / f"{rank}.npz")) for rank in range(2)]
+    first, second = (set(result["read"]) for result in results)
+    assert len(first) == len(second) == 350
+    assert not first & second
+    for result in results:
+        assert "different cells" in str(result["refusal"])
+        np.testing.assert_allclose(result["w"], mdata.obsm["X_scmnmf"], atol=1e-2)
+        np.testing.assert_allclose(result["b"], mdata.obsm["scmnmf_membership"], atol=1e-2)
+        np.testing.assert_allclose(result["h"], mdata["rna"].varm["scmnmf"], atol=1e-2)
+        np.testing.assert_allclose(result["objective"], model.pass_history_["objective"], rtol=1e-4)
+    np.testing.assert_array_equal(results[0]["w"], results[1]["w"])
+
+
+def test_distributed_without_a_process_group_says_how_to_start_one(simulate, fit):
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        fit(simulate(60), distributed=True)
