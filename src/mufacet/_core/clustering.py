@@ -12,7 +12,7 @@ from .consensus import cluster_stability, consensus_votes
 from .devices import row_blocks
 from .fitted import Fitted
 from .kmeans import kmeans, nearest_centre
-from .merging import Groups, balanced_affinity, type_affinity
+from .merging import Groups, balanced_affinity, modularity, type_affinity
 from .mixture import discriminant_axes, fit_discriminant, floored_softmax, on_sphere
 from .neighbors import neighbor_graph
 
@@ -20,11 +20,13 @@ MAX_CELLS = 20_000
 MAX_CLUSTERS = 500
 MAX_CHOSEN_CLUSTERS = 50
 N_NEIGHBOURS = 15
-N_RUNS = 5
+N_RUNS = 9
 N_SEEDS = 120
 PIECES_PER_CLUSTER = 1.6
 MIN_PIECES = 12
-STABLE_JACCARD = 0.7
+INSTABILITY_COST = 0.25
+# Cuts of one featureless cloud agree less than this.
+MIN_STABILITY = 0.6
 
 
 def check_n_clusters(n_clusters: int | None, n_cells: int) -> None:
@@ -126,7 +128,7 @@ def cut(points: Tensor, n_clusters: int | None, seed: int) -> Cut:
     trees = [_grow_tree(views, neighbors, n_pieces, n_clusters or 1, run_seed) for run_seed in seeds]
     evidence = None
     if n_clusters is None:
-        evidence = _stability_table(trees)
+        evidence = _evidence(trees)
         n_clusters = int(evidence["n_clusters"][evidence["score"].idxmax()])
     votes = consensus_votes([tree.level(n_clusters)[tree.pieces] for tree in trees])
     rule.fit_clusters(views[:, 1], torch.as_tensor(votes, dtype=torch.float32, device=points.device))
@@ -137,9 +139,10 @@ def cut(points: Tensor, n_clusters: int | None, seed: int) -> Cut:
 
 
 class _Tree(NamedTuple):
-    """Each cell's piece, and the pieces' labels at 1, 2, ... clusters."""
+    """Each cell's piece, the graph's edges between pieces, and the pieces' labels at 1, 2, ... clusters."""
 
     pieces: np.ndarray
+    edges: np.ndarray
     levels: list[np.ndarray]
 
     def level(self, n_clusters: int) -> np.ndarray:
@@ -157,22 +160,20 @@ def _grow_tree(views: Tensor, neighbors: Tensor, n_pieces: int, min_pieces: int,
     refined = _renumbered(torch.addmm(biases, view, weights).argmax(1))
     if int(refined.max()) + 1 >= min_pieces:
         pieces = refined
-    return _Tree(pieces.numpy(force=True), list(Groups(views, neighbors, pieces).merges(type_affinity))[::-1])
+    groups = Groups(views, neighbors, pieces)
+    return _Tree(pieces.numpy(force=True), groups.edges.copy(), list(groups.merges(type_affinity))[::-1])
 
 
-def _stability_table(trees: list[_Tree]) -> pd.DataFrame:
-    """Score each number of clusters by how far its clusters' stabilities, summed, exceed that of a stable one."""
+def _evidence(trees: list[_Tree]) -> pd.DataFrame:
+    """Score each number of clusters by how well its clusters part the graph, less how much the runs disagree."""
     atoms, sizes = np.unique(np.stack([tree.pieces for tree in trees]), axis=1, return_counts=True)
-    numbers = np.arange(1, min(len(tree.levels) for tree in trees) + 1)
-    pairs = np.array(
-        [
-            cluster_stability([tree.level(k)[row] for tree, row in zip(trees, atoms, strict=True)], sizes)
-            for k in numbers
-        ]
-    )
-    stability = pairs.mean(1)
-    score = numbers * (stability - STABLE_JACCARD)
-    return pd.DataFrame({"n_clusters": numbers, "stability": stability, "stability_sd": pairs.std(1), "score": score})
+    rows = []
+    for k in range(1, min(len(tree.levels) for tree in trees) + 1):
+        pairs = cluster_stability([tree.level(k)[row] for tree, row in zip(trees, atoms, strict=True)], sizes)
+        rows.append((k, pairs.mean(), pairs.std(), np.mean([modularity(tree.edges, tree.level(k)) for tree in trees])))
+    table = pd.DataFrame(rows, columns=["n_clusters", "stability", "stability_sd", "modularity"])
+    score = table["modularity"] - INSTABILITY_COST * (1 - table["stability"])
+    return table.assign(score=score.where(table["stability"] >= MIN_STABILITY, score.clip(upper=0)))
 
 
 def _radius(centred: Tensor) -> Tensor:

@@ -13,9 +13,12 @@ def overlaps(first: np.ndarray, second: np.ndarray, weights: np.ndarray | None =
 
 
 def cluster_stability(runs: list[np.ndarray], weights: np.ndarray | None = None) -> np.ndarray:
-    """Give, for each pair of runs, the mean Jaccard index of a cluster with its best match in the other run."""
-    tables = (overlaps(first, second, weights) for first, second in combinations(runs, 2))
-    return np.array([(table.max(0).mean() + table.max(1).mean()) / 2 for table in tables])
+    """Give, for each pair of runs, the Jaccard index of a cell's cluster with its best match, as a mean over cells."""
+    stabilities = []
+    for first, second in combinations(runs, 2):
+        table = overlaps(first, second, weights)
+        stabilities.append(np.average(table.max(1)[first] + table.max(0)[second], weights=weights) / 2)
+    return np.array(stabilities)
 
 
 def consensus_votes(runs: list[np.ndarray]) -> np.ndarray:

@@ -22,6 +22,12 @@ def type_affinity(contact: np.ndarray, distance: np.ndarray, size: np.ndarray, o
     return (contact + 0.01) * (size + other) / (size * other) ** 0.25 / distance
 
 
+def modularity(edges: np.ndarray, labels: np.ndarray) -> float:
+    """Give the share of the edges between groups that lie within clusters, less the share expected by chance."""
+    volumes = np.bincount(labels, edges.sum(1)) / edges.sum()
+    return float(edges[labels[:, None] == labels].sum() / edges.sum() - volumes @ volumes)
+
+
 class Groups:
     """Groups of cells with their sizes, centres and the graph's edges between them."""
 

@@ -9,7 +9,10 @@ from .kmeans import group_means
 
 def floored_softmax(scores: Tensor) -> Tensor:
     """Take the softmax of the last axis, keeping clear of subnormal numbers, on which a CPU is many times slower."""
-    return scores.maximum(scores.detach().amax(-1, keepdim=True) - 30).softmax(-1)
+    shifted = scores - scores.detach().amax(-1, keepdim=True)
+    # Unseen by autograd, which loses nothing: the gradient of a floored entry is as small as its weight.
+    shifted.detach().clamp_min_(-30)
+    return shifted.softmax(-1)
 
 
 def on_sphere(points: Tensor) -> Tensor:

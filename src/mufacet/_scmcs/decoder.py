@@ -71,7 +71,7 @@ class Decoder(nn.Module):
         """Estimate the negative log likelihood of a cell from the block of features whose turn it is."""
         block = step % len(self.blocks)
         inputs = nn.functional.pad(embedding, (0, 1), value=1.0)
-        first, *others = (inputs @ pick(self.heads, block)).unbind()
+        first, *others = (inputs @ head for head in pick(self.heads, block))
         first = first + pick(observed.log_depth, minibatch)[:, None]
         if self.effects is not None:
             first = torch.addmm(first, design, pick(self.effects, block))

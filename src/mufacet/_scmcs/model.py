@@ -103,7 +103,7 @@ class SCMCS(MultiomeModel):
             by_modality("likelihood_weights", likelihood_weights, study),
             modality_shares(modality_weights, study),
         )
-        self.init_params_ = _plain({"n_clusters": n_clusters, **asdict(settings), "random_state": random_state})
+        self.init_params_ = {"n_clusters": n_clusters, **asdict(settings), "random_state": random_state}
         self._model_summary_string = f"n_latent: {n_latent}, n_clusters: {n_clusters or 'from the data'}"
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
@@ -173,7 +173,7 @@ class SCMCS(MultiomeModel):
         if self.is_trained_:
             history = pd.concat([pd.concat(self.history_.values(), axis=1), history], ignore_index=True)
         self.history_ = {name: column.to_frame() for name, column in history.rename_axis("epoch").items()}
-        self.train_params_ = _plain({**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted})
+        self.train_params_ = {**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted}
         self.module, self.evidence_, self.is_trained_ = module, clusters.evidence, True
         self._embeddings = WeakKeyDictionary(
             {study: embedding.numpy(force=True)} if len(cells) == study.n_cells else {}
@@ -207,7 +207,7 @@ class SCMCS(MultiomeModel):
         return module, points
 
     def _joint_for(self, study: Study) -> JointReduction:
-        if study.n_levels == tuple(map(len, self.schema.design.levels.values())):
+        if not study.has_unseen_levels:
             return self.module.joint
         return self.module.joint.adapted(study.sample(self.train_params_["sample_size"], seed=0))
 
@@ -239,11 +239,6 @@ class SCMCS(MultiomeModel):
             return values
 
         return estimate
-
-
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    """Replace NumPy scalars, which JSON cannot hold."""
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
 
 
 @contextmanager
