@@ -32,9 +32,10 @@ def run_model(file: Path, method: str, seeds: range, accelerator: str, choose_nu
     """Fit one of our models with each seed."""
     mdata, fit, rows = md.read_h5mu(file), getattr(mf.tl, method), []
     labels = mdata.obs["cell_type"]
+    n_clusters = None if choose_number else labels.nunique()
     for seed in seeds:
         start = time.perf_counter()
-        fit(mdata, n_clusters=None if choose_number else labels.nunique(), accelerator=accelerator, random_state=seed)
+        fit(mdata, n_clusters=n_clusters, accelerator=accelerator, progress_bar=False, random_state=seed)
         seconds, found = time.perf_counter() - start, mdata.obs[method]
         rows.append({"seed": seed, "seconds": seconds, "clusters": found.nunique(), **scores(labels, found)})
     return rows

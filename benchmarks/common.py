@@ -29,6 +29,7 @@ TWO_LABEL_SETS = {
 MODELS = ("scmcs", "scmnmf")
 
 warnings.simplefilter("ignore", FutureWarning)
+warnings.filterwarnings("ignore", module="mudata")
 
 
 def options(description: str | None, *, data: bool = True) -> argparse.ArgumentParser:

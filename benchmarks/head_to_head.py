@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=["cellmix_snare", "pbmc_10x10k"])
     parser.add_argument("--stop-at", type=float, help="stop the peer at this multiple of our time, for a lower bound")
     args = parser.parse_args()
-    mf.tl.scmcs(mf.datasets.simulate(100), n_clusters=4, max_epochs=1, accelerator=args.accelerator)
+    mf.tl.scmcs(mf.datasets.simulate(100), n_clusters=4, max_epochs=1, progress_bar=False, accelerator=args.accelerator)
 
     seeds, rows = range(args.seeds), []
     for name in args.sets:

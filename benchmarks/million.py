@@ -1,6 +1,6 @@
 """A million cells from a backed file, through both models and the facets: python benchmarks/million.py.
 
-The cells (2,000 genes, 20,000 peaks, 8 types, 2 states) are simulated once into --file, which takes about 10 GB.
+The cells (2,000 genes, 20,000 peaks, 4 types, 2 states, 3 batches) are simulated once, into 10 GB on disk.
 """
 
 from pathlib import Path
@@ -11,15 +11,14 @@ from common import HERE, isolated, measured, options, report
 
 import mufacet as mf
 
-N_TYPES, N_STATES = 8, 2
-
 
 def write_cells(file: Path, n_cells: int) -> None:
     """Simulate the cells; the file gets its name only once it is whole."""
     file.parent.mkdir(parents=True, exist_ok=True)
     unfinished = file.with_suffix(".part.h5mu")
-    sizes = {"n_genes": 2_000, "n_peaks": 20_000, "n_proteins": 0, "n_types": N_TYPES, "n_states": N_STATES}
-    mf.datasets.simulate(n_cells, path=unfinished, **sizes).file.close()
+    mf.datasets.simulate(
+        n_cells, n_genes=2_000, n_peaks=20_000, n_proteins=0, n_batches=3, path=unfinished
+    ).file.close()
     unfinished.rename(file)
 
 
@@ -36,14 +35,16 @@ def main() -> None:
             parser.exit(1, f"Simulation {status}: {cause}\n")
 
     mdata, rows = md.read_h5mu(file, backed=True), []
+    n_types, n_states, n_batches = mdata.obs[["cell_type", "state", "batch"]].nunique().tolist()
+    training = {"batch_key": "batch" if n_batches > 1 else None, "progress_bar": False}
     steps = [
-        (mf.tl.scmcs, N_TYPES, ["scmcs"]),
-        (mf.tl.alternative_clusterings, [N_TYPES, N_STATES], ["facet_1", "facet_2"]),
-        (mf.tl.scmnmf, N_TYPES, ["scmnmf"]),
+        (mf.tl.scmcs, {"n_clusters": n_types, **training}, ["scmcs"]),
+        (mf.tl.alternative_clusterings, {"n_clusters": [n_types, n_states]}, ["facet_1", "facet_2"]),
+        (mf.tl.scmnmf, {"n_clusters": n_types, **training}, ["scmnmf"]),
     ]
-    for function, n_clusters, keys in steps:
+    for function, settings, keys in steps:
         with measured() as cost:
-            function(mdata, n_clusters=n_clusters, accelerator=args.accelerator)
+            function(mdata, accelerator=args.accelerator, **settings)
         row = {"call": f"tl.{function.__name__}", "seconds": cost.seconds, "process peak, GB": cost.peak_mb / 1000}
         for key, label in zip(keys, ["cell_type", "state"]):
             row[f"ARI, {label}"] = mf.metrics.ari(mdata.obs[label], mdata.obs[key])

@@ -116,7 +116,7 @@ def main() -> None:
             runs = pd.read_json(log, lines=True)
         runs = runs.reindex(columns=runs.columns.union(["error"], sort=False))
         title = f"Speed, {shape}" + ("" if status == "ok" else f"; {status} before the end: {cause}")
-        report(summary(runs), args.output, f"speed_{shape}", title=title, digits=2)
+        report(summary(runs), args.output, f"speed_{shape}", title=title)
         runs.to_csv(args.output / f"speed_{shape}.csv", index=False, float_format="%.3f")
 
 

@@ -3,11 +3,12 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import mudata as md
 import numpy as np
 import pandas as pd
 import peers
@@ -38,6 +39,17 @@ class Bench:
     def data(self) -> Any:
         """The simulated cells."""
         return self.results["datasets.simulate"]
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The options of every call that trains."""
+        return {"accelerator": self.accelerator, "progress_bar": False}
+
+    @cached_property
+    def query(self) -> md.MuData:
+        """The same counts as other cells, because a model remembers its results for those that it was trained on."""
+        obs = pd.DataFrame(index="new_" + self.data.obs_names)
+        return md.MuData({name: sc.AnnData(adata.X, obs, adata.var[[]]) for name, adata in self.data.mod.items()})
 
     @property
     def genes(self) -> pd.Index:
@@ -90,21 +102,21 @@ def _plot(name: str, needs: str, arguments: Callable[[Bench], tuple] = lambda b:
 
 
 def _model_cases(name: str) -> list[Case]:
-    """Time a model through its class, and its tl function as a mapper."""
+    """Time a model through its class, and on new cells."""
     key, train = name.lower(), f"{name}.train"
 
     def trained(b: Bench) -> Any:
         getattr(mf, name).setup_mudata(b.data)
         model = getattr(mf, name)(b.data, n_clusters=N_TYPES)
-        model.train(accelerator=b.accelerator)
+        model.train(**b.training)
         return model
 
     uses: dict[str, Callable[[Bench, Any], Any]] = {
-        f"{name}.get_latent_representation": lambda b, model: model.get_latent_representation(),
-        f"{name}.predict": lambda b, model: model.predict(),
-        f"{name}.get_imputed": lambda b, model: model.get_imputed("rna", features=b.genes[:100]),
+        f"{name}.get_latent_representation": lambda b, model: model.get_latent_representation(b.query),
+        f"{name}.predict": lambda b, model: model.predict(b.query),
+        f"{name}.get_imputed": lambda b, model: model.get_imputed("rna", mdata=b.query, features=b.genes[:100]),
         f"{name}.save and load": lambda b, model: _save_and_load(model, b),
-        f"tl.{key}(model=)": lambda b, model: getattr(mf.tl, key)(b.data, model=model, key_added="mapped"),
+        f"tl.{key}(model=)": lambda b, model: getattr(mf.tl, key)(b.query, model=model),
     }
     return [
         Case(train, trained),
@@ -185,15 +197,15 @@ CASES = [
     ),
     Case(
         "tl.scmcs",
-        lambda b: mf.tl.scmcs(b.data, n_clusters=N_TYPES, accelerator=b.accelerator),
+        lambda b: mf.tl.scmcs(b.data, n_clusters=N_TYPES, **b.training),
         peer=("PCA/LSI, k-means", _pca_and_kmeans),
     ),
     Case(
         "tl.scmnmf",
-        lambda b: mf.tl.scmnmf(b.data, n_clusters=N_TYPES, accelerator=b.accelerator),
+        lambda b: mf.tl.scmnmf(b.data, n_clusters=N_TYPES, **b.training),
         peer=("sklearn NMF(25)", _nmf),
     ),
-    Case("tl.scmnmf(n_clusters=None)", lambda b: mf.tl.scmnmf(b.data, accelerator=b.accelerator, key_added="chosen")),
+    Case("tl.scmnmf(n_clusters=None)", lambda b: mf.tl.scmnmf(b.data, key_added="chosen", **b.training)),
     *_model_cases("SCMCS"),
     *_model_cases("SCMNMF"),
     Case(
@@ -211,11 +223,11 @@ CASES = [
     Case("tl.impute", lambda b: mf.tl.impute(b.data, b.results["tl.scmcs"]), ("tl.scmcs",), ("15-NN sums", _smoothing)),
     Case(
         "tl.transfer_labels",
-        lambda b: mf.tl.transfer_labels(b.data, b.results["tl.scmcs"], "cell_type"),
+        lambda b: mf.tl.transfer_labels(b.query, b.results["tl.scmcs"], "cell_type"),
         ("tl.scmcs",),
         ("sc.tl.ingest", lambda b: peers.ingest(b.log_rna(), b.log_rna(), 0)) if peers.INGEST_WORKS else None,
     ),
-    Case("tl.select_rank", lambda b: mf.tl.select_rank(b.data, accelerator=b.accelerator)),
+    Case("tl.select_rank(ranks=[5, 10])", lambda b: mf.tl.select_rank(b.data, ranks=[5, 10], **b.training)),
     Case("tl.informative_features", lambda b: mf.tl.informative_features(b.data), ("tl.scmnmf",)),
     Case("tl.markers", lambda b: mf.tl.markers(b.data, "cell_type"), peer=("rank_genes_groups", _rank_features)),
     Case("tl.evaluate", lambda b: mf.tl.evaluate(b.data, clusterings="scmcs", labels="cell_type"), ("tl.scmcs",)),
@@ -244,7 +256,7 @@ CASES = [
     _plot("imputation", "tl.impute", lambda b: (b.genes[:2],)),
     _plot("factors", "tl.scmnmf"),
     _plot("loadings", "tl.scmnmf"),
-    _plot("rank_selection", "tl.select_rank"),
+    _plot("rank_selection", "tl.select_rank(ranks=[5, 10])"),
     _plot("markers", "tl.markers", peer=("sc.pl.dotplot", _dot_plot)),
     _plot("enrichment", "tl.enrichment"),
     _plot("interaction_modules", "tl.interaction_modules"),

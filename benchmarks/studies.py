@@ -116,7 +116,8 @@ def main() -> None:
     for task in args.tasks:
         rows = []
         for seed in range(args.seeds):
-            fits = {k: partial(getattr(mf.tl, k), accelerator=args.accelerator, random_state=seed) for k in args.models}
+            settings = {"accelerator": args.accelerator, "progress_bar": False, "random_state": seed}
+            fits = {key: partial(getattr(mf.tl, key), **settings) for key in args.models}
             rows += TASKS[task](args.folder, fits, seed)
         table = pd.DataFrame(rows).groupby("method", sort=False).mean()
         report(table, args.output, task, title=f"{task.capitalize()}, mean of {args.seeds} seeds")

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,20 +36,18 @@ def _analyse(file: Path | None, n_clusters: int | None, batch_key: str | None, r
     # Imported here so that --help and a mistyped path are answered at once.
     import matplotlib.pyplot as plt
     import mudata as md
-    import scanpy as sc
 
     mdata = md.read_h5mu(file) if file else mf.datasets.simulate(2000)
     mf.tl.scmcs(mdata, n_clusters=n_clusters, batch_key=batch_key)
     mf.tl.alternative_clusterings(mdata)
     mf.tl.scmnmf(mdata, n_clusters=n_clusters, batch_key=batch_key)
-    sc.pp.neighbors(mdata, use_rep="X_scmcs")
-    sc.tl.umap(mdata)
     mdata.write(result)
-    mf.pl.clusterings(mdata, show=False)
+    mf.pl.clusterings(mdata, basis="X_scmcs", show=False)
     plt.savefig(figure, dpi=150, bbox_inches="tight")
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", category=FutureWarning, module="mudata")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     main()
