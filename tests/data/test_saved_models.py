@@ -85,6 +85,17 @@ def test_data_and_several_models_can_share_a_folder(model, folder):
     assert type(model).load(folder, prefix="second_").adata.obs_names.equals(model.adata.obs_names)
 
 
+def test_data_is_saved_only_where_it_harms_nothing_and_can_be_read_back(model, folder, mdata, tmp_path):
+    (tmp_path / "mdata.h5mu").write_text("mine")
+    with pytest.raises(FileExistsError, match="not part of a model"):
+        model.save(tmp_path, save_anndata=True)
+    loaded = type(model).load(folder, mdata)
+    mdata["rna"].X = -mdata["rna"].X
+    with pytest.raises(ValueError, match="could not read this data back"):
+        loaded.save(tmp_path / "new", save_anndata=True)
+    assert not (tmp_path / "new").exists()
+
+
 def test_a_model_is_replaced_only_on_request_and_whole(model, folder):
     before = contents(folder)
     with pytest.raises(FileExistsError, match="overwrite=True"):

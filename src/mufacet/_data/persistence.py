@@ -8,6 +8,7 @@ import mudata
 import torch
 
 from .lookup import Data
+from .reading import read_query
 from .reference import Reference
 from .saving import ModelFolder, replacing
 from .schema import Schema
@@ -42,6 +43,12 @@ def save_model(model: "MultiomeModel", reference: Reference, folder: ModelFolder
         return
     if data.isbacked:
         raise ValueError("save_anndata=True cannot copy a backed file. Keep that file, and pass it to `load`.")
+    if folder.file(data_file).exists() and not folder.manifest.exists():
+        raise FileExistsError(f"{folder.file(data_file)} is not part of a model. Choose another folder or prefix.")
+    try:
+        read_query(data, model.schema)
+    except ValueError as error:
+        raise ValueError(f"With save_anndata=True, `load` could not read this data back. {error}") from error
     with replacing(folder.file(data_file)) as temporary:
         data.write(os.fspath(temporary))
         folder.write(description, tensors)
