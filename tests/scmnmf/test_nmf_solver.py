@@ -102,7 +102,7 @@ def test_optimality_conditions_hold_at_the_end(problem, gaps, batches):
         )
         return max(torch.where(part > 0, grad.abs(), -grad).max().item() for part, grad in gradients)
 
-    *_, (end, _) = islice(descend(case.target, start, PENALTIES, graph, tol=0), 3_000)
+    *_, (end, _) = islice(descend(case.target, start, PENALTIES, graph, tol=1e-13), 3_000)
     assert violation(start) > 1
     assert violation(end) < 1e-3
     anchored = np.setdiff1d(np.arange(60), graph.free)

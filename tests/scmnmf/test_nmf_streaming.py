@@ -25,15 +25,23 @@ folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
 mdata, read, own_chunks = mudata.read_h5mu(folder / "cells.h5mu"), [], streaming.own_chunks
 streaming.own_chunks = lambda *args: (read.extend(cells.index) or cells for cells in own_chunks(*args))
-options = {OPTIONS} | {{"distributed": True, "accelerator": "cpu", "progress_bar": False}}
+options = {OPTIONS} | {{"accelerator": "cpu", "progress_bar": False}}
+
+
+def fit(name, cells, **extra):
+    passes = mf.tl.scmnmf(cells, **options, **extra).pass_history_
+    results = dict(w=cells.obsm["X_scmnmf"], b=cells.obsm["scmnmf_membership"], h=cells["rna"].varm["scmnmf"])
+    np.savez(folder / name, **results, objective=passes["objective"], read=read)
+
+
 try:
-    mf.tl.scmnmf(mdata[rank::2].copy(), **options)
-    refusal = ""
+    fit("halves", mdata[rank::2].copy(), distributed=True)
 except ValueError as error:
-    refusal = str(error)
-model = mf.tl.scmnmf(mdata, **options)
-results = dict(w=mdata.obsm["X_scmnmf"], b=mdata.obsm["scmnmf_membership"], h=mdata["rna"].varm["scmnmf"])
-np.savez(folder / str(rank), **results, objective=model.pass_history_["objective"], read=read, refusal=refusal)
+    (folder / f"{{rank}}.txt").write_text(str(error))
+fit(str(rank), mdata, distributed=True)
+if rank == 0:
+    # Made here, since another number of threads would round differently.
+    fit("alone", mdata)
 dist.destroy_process_group()
 """
 
@@ -70,7 +78,7 @@ def test_small_chunks_from_disk_give_the_result_in_memory(streamed, fit, monkeyp
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_two_processes_share_the_cells_and_match_one(streamed):
-    mdata, folder, model = streamed
+    mdata, folder, _ = streamed
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     workers = [subprocess.Popen([sys.executable, "-c", WORKER, folder, rank], env=environment) for rank in "01"]
     try:
@@ -78,19 +86,30 @@ def test_two_processes_share_the_cells_and_match_one(streamed):
     finally:
         for worker in workers:
             worker.kill()
-    results = [dict(np.load(folder / f"{rank}.npz")) for rank in range(2)]
-    first, second = (set(result["read"]) for result in results)
-    assert len(first) == len(second) == 350
-    assert not first & second
-    for result in results:
-        assert "different cells" in str(result["refusal"])
-        np.testing.assert_allclose(result["w"], mdata.obsm["X_scmnmf"], atol=1e-2)
-        np.testing.assert_allclose(result["b"], mdata.obsm["scmnmf_membership"], atol=1e-2)
-        np.testing.assert_allclose(result["h"], mdata["rna"].varm["scmnmf"], atol=1e-2)
-        np.testing.assert_allclose(result["objective"], model.pass_history_["objective"], rtol=1e-4)
-    np.testing.assert_array_equal(results[0]["w"], results[1]["w"])
+    first, second, alone = (dict(np.load(folder / f"{name}.npz")) for name in ("0", "1", "alone"))
+    assert len(set(first["read"])) == len(set(second["read"])) == 350
+    assert not set(first["read"]) & set(second["read"])
+    for name in ("w", "b", "h", "objective"):
+        np.testing.assert_array_equal(first[name], second[name])
+        np.testing.assert_allclose(first[name], alone[name], atol=2e-4)
+    assert ari(mdata.obs["cell_type"], second["b"].argmax(1)) > 0.95
+    assert all("different cells" in (folder / f"{rank}.txt").read_text() for rank in "01")
 
 
 def test_distributed_without_a_process_group_says_how_to_start_one(simulate, fit):
     with pytest.raises(RuntimeError, match="init_process_group"):
         fit(simulate(60), distributed=True)
+
+
+@pytest.mark.parametrize("n_passes", [0, 1])
+def test_an_interrupt_while_streaming_leaves_a_usable_model(simulate, monkeypatch, n_passes):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    mdata = simulate()
+    mf.SCMNMF.setup_mudata(mdata)
+    model = mf.SCMNMF(mdata, n_clusters=4, n_factors=6)
+    with monkeypatch.context() as patch:
+        patch.setattr(streaming, "own_chunks", interrupt)
+        model.train(sample_size=200, n_passes=n_passes, progress_bar=False)
+    assert ari(mdata.obs["cell_type"], model.predict()["scmnmf"]) > 0.9

@@ -49,6 +49,8 @@ class Factorization(Fitted):
         self.readouts: Any = nn.ModuleList(Readout() if is_counts[name] else LinearReadout() for name in kinds)
         antibodies = [name for name, kind in kinds.items() if kind == "adt" and is_counts[name] and len(kinds) > 1]
         self.bridges: Any = nn.ModuleList(map(Bridge, antibodies))
+        self._deferred: tuple[Cells, Tensor, int] | None = None
+        self.register_state_dict_pre_hook(_complete_state)
 
     @property
     def penalties(self) -> Penalties:
@@ -63,13 +65,24 @@ class Factorization(Fitted):
         """Find the scores and memberships of a target's cells."""
         return project(target, self.loadings, self.profiles, prior, self.penalties)
 
-    def fit_readouts(self, cells: Cells, scores: Tensor, seed: int) -> None:
-        """Learn to estimate every feature, factorised or not, from the reference cells and their rows of W."""
-        terms = self.basis.fit_transform(scores, cells, seed)
+    def defer_readouts(self, cells: Cells, scores: Tensor, seed: int) -> None:
+        """Keep the reference cells and their rows of W, from which to learn the readouts when they are first needed.
+
+        They take a quarter of the time of a fit, and most users never ask for an estimate.
+        """
+        self._deferred = cells, scores, seed
+
+    def fit_readouts(self) -> None:
+        """Learn to estimate every feature, factorised or not, unless that has been done."""
+        if self._deferred is None:
+            return
+        cells, scores, seed = self._deferred
+        terms = self.basis.fit_transform(scores.to(self.loadings), cells, seed)
         for name, readout in zip(self.names, self.readouts, strict=True):
             readout.fit(cells.counts[name], terms, self.basis.precision, seed)
         for bridge in self.bridges:
             bridge.fit(self.preparation.joint, cells, self.reference, seed)
+        self._deferred = None
 
     def estimate(
         self,
@@ -81,6 +94,7 @@ class Factorization(Fitted):
         library_size: float | None,
     ) -> np.ndarray:
         """Give cells by some ``features`` of one modality."""
+        self.fit_readouts()
         counts, readout = cells.counts[name], self.readouts[self.names.index(name)]
         terms = self.basis(scores.to(self.loadings), cells)
         values = np.empty((len(cells), len(features)), np.float32)
@@ -97,3 +111,7 @@ class Factorization(Fitted):
         """Renumber the clusters, so that the new first is ``order[0]``."""
         self.profiles = self.profiles[order]
         self.reference_membership = self.reference_membership[:, order].contiguous()
+
+
+def _complete_state(module: Factorization, prefix: str, keep_vars: bool) -> None:
+    module.fit_readouts()

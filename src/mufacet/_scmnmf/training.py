@@ -1,6 +1,8 @@
 """Training: the whole objective on a sample that fits in memory, then passes over any further cells."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -50,25 +52,22 @@ def train(module: Factorization, study: Study, options: Options, schedule: Sched
         fit = SampleFit(module, study, options, schedule)
         report.evidence = fit.evidence
     is_sampled = study.n_cells > schedule.sample_size
-    try:
+    with _interruptible(report, ranks):
         if fit:
             fit.solve(report.sweeps)
         if is_sampled:
             ranks.copy_first(module)
             for _ in tqdm(range(schedule.n_passes), "Passes", disable=not (fit and schedule.progress_bar), leave=False):
                 report.passes.append(_per_cell(streaming.refine(module, study, ranks), study.n_cells))
-    except KeyboardInterrupt:
-        # The other processes would wait for this one for ever.
-        if not report.sweeps or ranks.size > 1:
-            raise
-        report.interrupted = True
-        logger.warning("Training was interrupted after %d sweeps. The model is usable as it is.", len(report.sweeps))
     if fit:
         report.fitted = fit.finish()
     ranks.copy_first(module)
     report = ranks.from_first(report)
     if is_sampled:
-        report.fitted = None if report.interrupted else streaming.embed(module, module.preparation, study, ranks)
+        report.fitted = None
+        if not report.interrupted:
+            with _interruptible(report, ranks):
+                report.fitted = streaming.embed(module, module.preparation, study, ranks)
     membership = module.reference_membership.cpu() if report.fitted is None else report.fitted[1]
     sizes, order = membership.argmax(1).bincount(minlength=membership.shape[1]).sort(descending=True, stable=True)
     module.cluster_sizes = sizes.to(module.profiles.device)
@@ -76,6 +75,18 @@ def train(module: Factorization, study: Study, options: Options, schedule: Sched
     if report.fitted is not None:
         report.fitted = report.fitted[0], membership[:, order]
     return report
+
+
+@contextmanager
+def _interruptible(report: Report, ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        # Before the first sweep there is no model, and other processes would wait for this one for ever.
+        if not report.sweeps or ranks.size > 1:
+            raise
+        report.interrupted = True
+        logger.warning("Training was interrupted after %d sweeps. The model is usable as it is.", len(report.sweeps))
 
 
 class SampleFit:
@@ -117,7 +128,7 @@ class SampleFit:
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
     def finish(self) -> tuple[Tensor, Tensor]:
-        """Order the factors, learn the readouts, and give the sample's W and B as projecting it would."""
+        """Order the factors, and give the sample's W and B as projecting it would."""
         module, prior = self.module, Prior.certain(self.module.reference_membership)
         explained = variance_explained(self.target, module.project(self.target, prior).scores, module.loadings)
         order = explained.sum(1).argsort(descending=True, stable=True)
@@ -128,7 +139,7 @@ class SampleFit:
         # Coordinate descent follows the order of the factors, so the scores are found again in the final one.
         factors = module.project(self.data, prior)
         scores = factors.scores.T.contiguous()
-        module.fit_readouts(self.cells, scores, self.options.random_state)
+        module.defer_readouts(self.cells, scores, self.options.random_state)
         return scores.cpu(), factors.membership.cpu()
 
     def _start(self) -> tuple[Tensor, Tensor]:
