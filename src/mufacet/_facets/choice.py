@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.clustering import cut
 from .crossing import CrossingSearch, combined, compact, fit_jointly, n_levels
-from .evidence import consistency, depth_share, held_out_gaps, independence, strength
+from .evidence import consistency, crossing_score, depth_share, held_out_gaps, independence, strength
 from .main_facet import main_facet
 from .mixture import fit_mixture, on_grid
 from .splits import CLEAN
@@ -19,6 +19,7 @@ MAX_COMBINATIONS = 1024
 _CONFIRMED_CONSISTENCY = 0.45
 _CONFIRMED_INDEPENDENCE = 0.75
 _MIN_NOVELTY = 0.3
+_PLAUSIBLE = 0.45
 _LARGEST_CROSSING = 4
 
 
@@ -45,12 +46,15 @@ def choose_freely(search: CrossingSearch, depths: Tensor) -> Choice:
 def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor) -> Choice:
     """Find a facet for each number, from the fewest clusters to the most; the last is the main one."""
     *crossing, main_k = sorted(n_clusters)
-    found = search.discover(divide=max(crossing, default=2) > 2, max_facets=len(n_clusters) + 1)
-    spare, hidden = _ranked(search, found, depths)
+    divide = max(crossing, default=2) > 2
+    spare, hidden = _ranked(search, search.discover(divide=divide, max_facets=len(n_clusters) + 1), depths)
+    # A split whose sides divide further is half of the main facet, and yields to one that is plainly a facet.
+    while not divide and crossing and _clean(search, spare[:1], spare[1:]) and search.is_incomplete([*spare, *hidden]):
+        spare.pop(0)
     offered: list[Tensor] = []
     for k in crossing:
         if not spare:
-            spare = [_not_depth(search, [*offered, *hidden], depths)]
+            spare = [_best_guess(search, [*offered, *hidden], main_k, depths)]
         nearest = min(range(len(spare)), key=lambda number: abs(n_levels(spare[number]) - k))
         start = spare.pop(nearest)
         offered.append(search.force(k, [*offered, *hidden], start))
@@ -58,7 +62,7 @@ def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor
     # With cell types given, or few clusters asked for, the last facet may be one more that crosses the rest.
     rival = None
     if main_k <= _LARGEST_CROSSING and (spare or search.known):
-        start = spare[0] if spare else _not_depth(search, [*offered, *hidden], depths)
+        start = spare[0] if spare else _best_guess(search, [*offered, *hidden], None, depths)
         rival = search.force(main_k, [*offered, *hidden], start) if search.known or n_levels(start) == main_k else None
 
     unasked = _clean(search, offered, spare)
@@ -67,9 +71,15 @@ def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor
             break
         (unasked or hidden).pop()
     main = main_facet(search.points, [*search.known, *offered, *hidden, *unasked], main_k, search.seed)
-    if rival is not None and _merit(search, [rival, *offered], depths) > _merit(search, [main, *offered], depths):
+    merit = _merit(search, [main, *offered], depths)
+    if rival is not None and _merit(search, [rival, *offered], depths) > merit:
         return Choice([*offered, rival], [*hidden, *(labels for labels in unasked if labels is not spare[0])])
-    return Choice([*offered, main], [*hidden, *unasked])
+    weaker = [labels for labels in unasked if _merit(search, [labels, *offered], depths) < merit]
+    weaker = [labels for labels in weaker if _margin(search.points, [labels, main]) >= 1]
+    if len(weaker) < len(unasked):
+        # What outweighs the main facet, or does not cross it, belongs in it.
+        main = main_facet(search.points, [*search.known, *offered, *hidden, *weaker], main_k, search.seed)
+    return Choice([*offered, main], [*hidden, *weaker])
 
 
 def _with_main_facet(search: CrossingSearch, crossing: list[Tensor]) -> list[Tensor]:
@@ -110,19 +120,25 @@ def _ranked(search: CrossingSearch, facets: list[Tensor], depths: Tensor) -> tup
         return [], []
     mixture = search.polish(facets)[1]
     shares = [_depth_share(search, facets, number, depths) for number in range(len(facets))]
-    order = sorted(range(len(facets)), key=lambda number: (shares[number] - 1) * float(strength(mixture, number)))
+    # Half of the main facet can be strong and just pass the tests, so a doubtful crossing costs dearly.
+    doubts = [min(1, float(crossing_score(mixture, number)) / CLEAN) ** 4 for number in range(len(facets))]
+    merits = [float(strength(mixture, number)) * (1 - shares[number]) * doubts[number] for number in range(len(facets))]
+    order = sorted(range(len(facets)), key=lambda number: -merits[number])
     return (
         [facets[number] for number in order if shares[number] < MAX_DEPTH_SHARE],
         [facets[number] for number in order if shares[number] >= MAX_DEPTH_SHARE],
     )
 
 
-def _not_depth(search: CrossingSearch, others: list[Tensor], depths: Tensor) -> Tensor:
-    """Give the best split that is left, or the next where that one follows depth."""
-    labels = search.force(2, others, None)
-    if _depth_share(search, [labels, *others], 0, depths) < MAX_DEPTH_SHARE / 2:
-        return labels
-    return search.force(2, [*others, labels], None)
+def _best_guess(search: CrossingSearch, others: list[Tensor], main_k: int | None, depths: Tensor) -> Tensor:
+    """Give a split where none is real, looking past one that follows depth or only divides the main clusters."""
+    split = search.split(others)
+    if main_k is not None and split.crossing < _PLAUSIBLE:
+        others = [*others, main_facet(search.points, [*search.known, *others], main_k, search.seed)]
+        split = search.split(others)
+    if _depth_share(search, [split.labels, *others], 0, depths) < MAX_DEPTH_SHARE / 2:
+        return split.labels
+    return search.split([*others, split.labels]).labels
 
 
 def _clean(search: CrossingSearch, offered: list[Tensor], spare: list[Tensor]) -> list[Tensor]:
@@ -130,8 +146,7 @@ def _clean(search: CrossingSearch, offered: list[Tensor], spare: list[Tensor]) -
     if not spare:
         return []
     mixture = search.polish([*spare, *offered])[1]
-    crossing = [float(consistency(mixture, axis) * independence(mixture, axis)) for axis in range(len(spare))]
-    return [labels for labels, score in zip(spare, crossing, strict=True) if score >= CLEAN]
+    return [labels for axis, labels in enumerate(spare) if crossing_score(mixture, axis) >= CLEAN]
 
 
 def _merit(search: CrossingSearch, facets: list[Tensor], depths: Tensor) -> float:

@@ -87,10 +87,16 @@ class CrossingSearch:
             facets = self.polish(extended)[0]
         return facets
 
-    def force(self, k: int, others: list[Tensor], start: Tensor | None) -> Tensor:
+    def split(self, others: list[Tensor]) -> Split:
+        """Give the best split, real or not, of what some facets leave."""
+        return best_split(self.residual(others), self.n_starts, self.seed)
+
+    def force(self, k: int, others: list[Tensor], start: Tensor) -> Tensor:
         """Make the best facet of ``k`` clusters, real or not, by dividing or joining the clusters of ``start``."""
+        labels = compact(start)
+        if n_levels(labels) == k:
+            return labels
         residual = self.residual(others)
-        labels = compact(best_split(residual, self.n_starts, self.seed).labels if start is None else start)
         if n_levels(labels) > k:
             centres = group_means(residual, labels, n_levels(labels))[0]
             labels = compact(kmeans(centres[labels], k, seed=self.seed)[1])
@@ -102,6 +108,10 @@ class CrossingSearch:
             level = max(splits, key=lambda at: (splits[at].is_real, splits[at].score * len(splits[at].labels)))
             labels = _divided(labels, level, splits[level].labels)
         return compact(labels)
+
+    def is_incomplete(self, facets: list[Tensor]) -> bool:
+        """Tell whether the first facet has a cluster that divides further."""
+        return self._divide(self.residual(facets), facets, [0]) is not None
 
     def polish(self, facets: list[Tensor]) -> tuple[list[Tensor], Mixture]:
         """Let the facets settle together, so that one's errors do not pass for structure in the next search."""

@@ -43,6 +43,11 @@ def consistency(mixture: Mixture, axis: int) -> Tensor:
     return torch.minimum(_agreement(counts, means), _agreement(counts.mT, means.transpose(1, 2)))
 
 
+def crossing_score(mixture: Mixture, axis: int) -> Tensor:
+    """Give consistency times independence: 1 for a facet that splits every other cluster alike."""
+    return (independence(mixture, axis) * consistency(mixture, axis)).clamp_min(0)
+
+
 def certainty(mixture: Mixture, probabilities: Tensor, axis: int) -> Tensor:
     """Give the share of a facet's entropy that is removed by seeing the cell."""
     levels = marginal(probabilities, axis)

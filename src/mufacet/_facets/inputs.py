@@ -73,7 +73,7 @@ def shuffled_rows(names: pd.Index, points: np.ndarray, seed: int) -> np.ndarray:
 def depth_measures(data: Data, rows: np.ndarray) -> np.ndarray:
     """Give some cells' number of detected features in each modality, and their total where there are counts."""
     measures = []
-    for source in find_sources(data).values():
+    for source in find_sources(data).values() if data.n_vars else []:
         try:
             found = find_counts(source, None, "either")
         except ValueError as reason:

@@ -1,5 +1,7 @@
 """The main facet: the clusters that are left once the crossing facets are taken out."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -105,11 +107,12 @@ def _best_merge(points: Tensor, labels: Tensor, strata: Tensor) -> tuple[Tensor,
 
 
 def _merge_redundant(points: Tensor, labels: Tensor, strata: Tensor) -> Tensor:
-    """Join clusters while the likelihood rises, as it does when they are one type in two of another facet's states."""
+    """Join clusters while the BIC improves, as it does for one type in two states, or a continuum cut in two."""
+    allowance = (points.shape[1] + 1) * math.log(len(points)) / (2 * len(points))
     likelihood = _refit(points, labels[None], strata, 2)[1][0]
     while n_levels(labels) > 1:
         merged, merged_likelihood = _best_merge(points, labels, strata)
-        if merged_likelihood < likelihood:
+        if merged_likelihood < likelihood - allowance:
             break
         labels, likelihood = merged, merged_likelihood
     return labels

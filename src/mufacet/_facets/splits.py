@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.kmeans import kmeans
-from .evidence import certainty, consistency, held_out_gaps, independence, strength
+from .evidence import certainty, consistency, crossing_score, held_out_gaps, independence, strength
 from .mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
 from .starts import split_starts
 
@@ -29,8 +29,13 @@ class Split:
     labels: Tensor
     mixture: Mixture
     score: float
+    crossing: float
     is_real: bool
-    is_clean: bool
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether it is real beyond doubt."""
+        return self.is_real and self.crossing >= CLEAN
 
 
 def best_split(points: Tensor, n_starts: int, seed: int) -> Split:
@@ -53,22 +58,18 @@ def best_split(points: Tensor, n_starts: int, seed: int) -> Split:
     fine, placed = fit_mixture(points, grid, n_iter=6, allowed=only(sides, 2)[:, None])
     parallel, independent = (consistency(coarse, 1) + consistency(fine, 1)) / 2, independence(fine, 1)
     crosses = (parallel >= _MIN_CONSISTENCY) & (independent >= _MIN_INDEPENDENCE)
-    scores = _score(coarse, probabilities) * _crossing(fine).square()
+    scores = _score(coarse, probabilities) * crossing_score(fine, 1).square()
 
     order = scores.argsort(descending=True, stable=True).tolist()
     real = (i for i in order if crosses[i] and held_out_gaps(points, placed[[i]], 1, seed)[0].is_real)
     found = next(real, None)
     best = order[0] if found is None else found
-    is_clean = found is not None and bool(parallel[best] * independent[best] >= CLEAN)
-    return Split(sides[best], coarse.select([best]), float(scores[best]), found is not None, is_clean)
+    crossing = float(parallel[best] * independent[best])
+    return Split(sides[best], coarse.select([best]), float(scores[best]), crossing, found is not None)
 
 
 def _score(mixture: Mixture, probabilities: Tensor) -> Tensor:
-    return strength(mixture, 1) * (_crossing(mixture) * certainty(mixture, probabilities, 1)).square()
-
-
-def _crossing(mixture: Mixture) -> Tensor:
-    return (independence(mixture, 1) * consistency(mixture, 1)).clamp_min(0)
+    return strength(mixture, 1) * (crossing_score(mixture, 1) * certainty(mixture, probabilities, 1)).square()
 
 
 def _unlike(sides: Tensor, scores: Tensor) -> list[int]:
