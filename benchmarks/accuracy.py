@@ -92,6 +92,8 @@ def summary(runs: pd.DataFrame, score: str) -> pd.DataFrame:
 def box_plots(runs: pd.DataFrame, path: Path) -> None:
     """Draw each method's scores over the sets, a point for each set."""
     means = runs.groupby(["method", "set"], sort=False)[list(SCORES)].mean().dropna().reset_index()
+    n_done, n_sets = means.groupby("method")["set"].transform("size"), runs["set"].nunique()
+    means["method"] += [f" ({n} of {n_sets} sets)" if n < n_sets else "" for n in n_done]
     mf.pl.metrics(means, by="method", metrics=list(SCORES), show=False)
     plt.savefig(path, dpi=150, bbox_inches="tight")
 

@@ -120,6 +120,7 @@ def isolated(function: Callable[..., Any], *arguments: Any, timeout: float | Non
         process.join()
         return "crashed", f"exit code {process.exitcode}"
     finally:
+        process.join(5)
         process.kill()
         process.join()
 
