@@ -11,7 +11,7 @@ from .fitted import Fitted
 from .normalization import Normalizer, feature_moments
 from .sparse import SparseMatrix
 
-N_COMPONENTS = {"rna": 40, "atac": 24, "adt": 24, "other": 24}
+N_COMPONENTS = {"rna": 40, "atac": 24, "adt": 40, "other": 24}
 OVERSAMPLING = 8
 N_POWER_STEPS = 5
 
@@ -95,11 +95,13 @@ class Reduction(Fitted):
         # the law of pure noise is known.
         covariances = feature_side(scores) / n_cells
         strength = (covariances.square() / feature_variances.clamp_min(1e-30)[:, None]).sum(0) / self.variances
-        self.reliability = spike_reliability(
-            strength / noise_variance(strength, n_features, n_cells, n_features), n_cells, n_features
-        )
+        noise = noise_variance(strength, n_features, n_cells, n_features)
+        # What is left of a component must stand clear of the noise once depth is accounted for.
+        beyond_depth = 1 if counts.kind == "adt" else 1 - _share_following_depth(scores, counts)
+        self.reliability = spike_reliability(strength * beyond_depth / noise, n_cells, n_features)
         if counts.kind == "atac":
-            self.reliability *= 1 - _share_following_depth(scores, counts)
+            # A gene programme may well go with the size of a cell; the number of open peaks is mostly technical.
+            self.reliability *= beyond_depth
         return self._completed(scores, counts, centred.panels)
 
     def transform(self, counts: Counts) -> Tensor:
