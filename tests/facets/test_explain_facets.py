@@ -82,7 +82,7 @@ def test_the_page_is_drawn_from_a_saved_file_and_goes_with_its_facets(faceted, n
 def test_bad_input_is_refused(faceted):
     with pytest.raises(KeyError, match=r"tl\.alternative_clusterings"):
         mf.tl.explain_facets(mf.datasets.simulate(30))
-    with pytest.raises(KeyError, match="'age'.*'cell_type'"):
+    with pytest.raises(KeyError, match=r"'age'.*'cell_type'"):
         mf.tl.explain_facets(faceted, obs_keys="age")
     with pytest.raises(ValueError, match="another kind of result"):
         mf.tl.explain_facets(faceted, key_added="facet")

@@ -84,6 +84,13 @@ def test_one_hump_has_no_gap_whatever_its_shape(shape):
     assert min(pvalues) > 1e-3
 
 
+def test_slices_of_a_continuum_do_not_make_a_gap():
+    points = torch.randn(2000, 5, generator=torch.Generator().manual_seed(0))
+    points[:, 0] = torch.linspace(-20, 20, 2000)
+    slices = torch.arange(2000) // 250
+    assert not evidence.held_out_gaps(points, on_grid([slices % 4, slices // 4], (4, 2)), 1, seed=0)[0].is_real
+
+
 def test_two_humps_have_a_gap(plant):
     points, a = tensors(plant((2,), (5,)))
     assert evidence.held_out_gaps(points, on_grid([a], (2,)), 0, seed=0)[0].is_real

@@ -33,7 +33,7 @@ class Choice:
 
 def choose_freely(search: CrossingSearch, depths: Tensor) -> Choice:
     """Keep every facet that passes its tests and does not follow depth."""
-    facets = _with_main_facet(search, search.discover(divide=True))
+    facets = _with_main_facet(search, search.discover(divide_all=True))
     follows = [_depth_share(search, facets, number, depths) >= MAX_DEPTH_SHARE for number in range(len(facets))]
     offered = [labels for labels, is_depth in zip(facets, follows, strict=True) if not is_depth]
     hidden = [labels for labels, is_depth in zip(facets, follows, strict=True) if is_depth]
@@ -46,17 +46,17 @@ def choose_freely(search: CrossingSearch, depths: Tensor) -> Choice:
 def choose_counted(search: CrossingSearch, n_clusters: list[int], depths: Tensor) -> Choice:
     """Find a facet for each number, from the fewest clusters to the most; the last is the main one."""
     *crossing, main_k = sorted(n_clusters)
-    divide = max(crossing, default=2) > 2
-    spare, hidden = _ranked(search, search.discover(divide=divide, max_facets=len(n_clusters) + 1), depths)
-    # A split whose sides divide further is half of the main facet, and yields to one that is plainly a facet.
-    while not divide and crossing and _clean(search, spare[:1], spare[1:]) and search.is_incomplete([*spare, *hidden]):
-        spare.pop(0)
+    found = search.discover(divide_all=max(crossing, default=2) > 2, max_facets=len(n_clusters) + 1)
+    spare, hidden = _ranked(search, found, depths)
     offered: list[Tensor] = []
     for k in crossing:
-        if not spare:
-            spare = [_best_guess(search, [*offered, *hidden], main_k, depths)]
-        nearest = min(range(len(spare)), key=lambda number: abs(n_levels(spare[number]) - k))
-        start = spare.pop(nearest)
+        misses = [(abs(n_levels(labels) - k), abs(n_levels(labels) - main_k)) for labels in spare]
+        # A facet whose number of clusters is nearer to the main one's is left for that.
+        suitable = [(miss, number) for number, (miss, main_miss) in enumerate(misses) if miss <= main_miss]
+        if suitable:
+            start = spare.pop(min(suitable)[1])
+        else:
+            start = _best_guess(search, [*offered, *hidden, *spare], None if spare else main_k, depths)
         offered.append(search.force(k, [*offered, *hidden], start))
 
     # With cell types given, or few clusters asked for, the last facet may be one more that crosses the rest.

@@ -70,18 +70,23 @@ class CrossingSearch:
     n_starts: int
     seed: int
 
-    def discover(self, *, divide: bool, max_facets: int = _MAX_FACETS) -> list[Tensor]:
-        """Find every facet that passes the tests and, with ``divide``, every cluster of it beyond the first two."""
+    def discover(self, *, divide_all: bool, max_facets: int = _MAX_FACETS) -> list[Tensor]:
+        """Find every facet that passes the tests.
+
+        Further clusters are sought in all of them or, to save time, only in those that may be half of something else.
+        """
         facets: list[Tensor] = []
+        divisible: list[int] = []
+        newest: list[int] = []
         while len(self.points) >= _MIN_CELLS and math.prod(map(n_levels, facets)) <= _MAX_COMBINATIONS // 2:
             residual = self.residual(facets)
             # The newest facet is completed first, or its remaining clusters would pass for another facet.
-            divisible = list(range(len(facets))) if divide else []
-            extended = (
-                self._divide(residual, facets, divisible[-1:])
-                or (self._add(residual, facets) if len(facets) < max_facets else None)
-                or self._divide(residual, facets, divisible[:-1])
-            )
+            extended = self._divide(residual, facets, newest)
+            if extended is None and len(facets) < max_facets and (split := self._next_split(residual, facets)):
+                divisible += newest
+                newest = [len(facets)] if divide_all or not split.is_clean else []
+                extended = [*facets, split.labels]
+            extended = extended or self._divide(residual, facets, divisible)
             if extended is None:
                 break
             facets = self.polish(extended)[0]
@@ -109,10 +114,6 @@ class CrossingSearch:
             labels = _divided(labels, level, splits[level].labels)
         return compact(labels)
 
-    def is_incomplete(self, facets: list[Tensor]) -> bool:
-        """Tell whether the first facet has a cluster that divides further."""
-        return self._divide(self.residual(facets), facets, [0]) is not None
-
     def polish(self, facets: list[Tensor]) -> tuple[list[Tensor], Mixture]:
         """Let the facets settle together, so that one's errors do not pass for structure in the next search."""
         background = compact(kmeans(self.residual(facets), SMALL_BACKGROUND, seed=self.seed)[1])
@@ -126,11 +127,12 @@ class CrossingSearch:
         residual = remove_facets(self.points, [*self.known, *facets], self.seed)
         return residual - residual.mean(0)
 
-    def _add(self, residual: Tensor, facets: list[Tensor]) -> list[Tensor] | None:
+    def _next_split(self, residual: Tensor, facets: list[Tensor]) -> Split | None:
+        """Give a real split that shows in every cluster of every facet so far."""
         split = best_split(residual, self.n_starts, self.seed)
         clusters = (labels == level for labels in facets for level in range(n_levels(labels)))
         if split.is_real and all(_gap_among(residual, split, cells) >= _VISIBLE_GAP for cells in clusters):
-            return [*facets, split.labels]
+            return split
         return None
 
     def _divide(self, residual: Tensor, facets: list[Tensor], numbers: list[int]) -> list[Tensor] | None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.stats import binom
 from torch import Tensor
 
-from .mixture import Mixture, fit_mixture, marginal
+from .mixture import Mixture, fit_mixture, labels_of, marginal
 
 _MIN_DEPTH = 0.4
 MAX_PVALUE = 1e-4
@@ -76,6 +77,7 @@ class Gap:
 
     between: float
     peak: float
+    clusters: tuple[int, int] = (0, 1)
 
     @property
     def depth(self) -> float:
@@ -104,34 +106,46 @@ def refit_on_halves(
 
 
 def gaps(points: Tensor, mixture: Mixture, probabilities: Tensor, counted: Tensor, axis: int) -> list[Gap]:
-    """Count the gap between each cluster and its nearest; ``counted`` marks the cells that each start places."""
+    """Count the gaps along the shortest tree that joins the clusters; ``counted`` marks each start's cells."""
     counts, means = mixture.table(axis)
-    k = counts.shape[2]
     shifts = shared_shifts(mixture, axis)
     white = shifts[0] @ torch.linalg.cholesky(mixture.precision[0])
-    nearest = torch.cdist(white, white).fill_diagonal_(torch.inf).argmin(1)
-    pairs = sorted({(min(pair), max(pair)) for pair in enumerate(nearest.tolist())})
+    tree = minimum_spanning_tree(torch.cdist(white, white).add(1).triu(1).numpy(force=True))
+    pairs = list(zip(*(ends.tolist() for ends in tree.nonzero()), strict=True))
     windows = points.new_tensor([0, 1, *_VALLEYS])
     found = points.new_zeros(len(pairs), len(windows))
+    levels = labels_of(probabilities, axis)
     for start, cells in enumerate(counted):
-        place = probabilities[start].movedim(axis, -2).flatten(0, -2).max(0).indices[cells]
-        row, level = place // k, place % k
         for number, (first, second) in enumerate(pairs):
-            shift = shifts[start, second] - shifts[start, first]
-            direction = mixture.precision[start] @ shift
-            ends = means[start][:, [first, second]] @ direction
-            # Each row has its own scale, as a response is larger in some cell types than in others.
-            length = torch.maximum(ends[:, 1] - ends[:, 0], shift @ direction / 2)
-            position = ((points @ direction)[cells] - ends.mean(1)[row]) / length[row] + 0.5
-            position = position[(level == first) | (level == second)]
+            position = _positions(
+                points[cells & ((levels[start] == first) | (levels[start] == second))],
+                counts[start][:, [first, second]],
+                means[start][:, [first, second]],
+                shifts[start, second] - shifts[start, first],
+                mixture.precision[start],
+            )
             found[number] += ((position[:, None] - windows).abs() < _WINDOW).sum(0)
-    return [Gap(min(pair[2:]), min(pair[:2])) for pair in found.tolist()]
+    return [Gap(min(row[2:]), min(row[:2]), pair) for row, pair in zip(found.tolist(), pairs, strict=True)]
 
 
 def held_out_gaps(points: Tensor, probabilities: Tensor, axis: int, seed: int) -> list[Gap]:
     """Count gaps with every cell placed by a mixture that was refitted without it."""
     halves, placed, included = refit_on_halves(points, probabilities, 1, seed)
     return gaps(points, halves, placed, ~included, axis)
+
+
+def _positions(points: Tensor, counts: Tensor, means: Tensor, shift: Tensor, precision: Tensor) -> Tensor:
+    """Place cells along a shift, with 0 and 1 at the two means of their own row of a table."""
+    distance = (shift @ precision @ shift).sqrt().clamp_min(1e-6)
+    direction = precision @ shift / distance
+    along, ends = points @ direction, means @ direction
+    # The row is chosen blind to this direction. Otherwise rows that slice a continuum would put every cell at an end.
+    slopes = means @ precision - ends[..., None] * direction
+    logits = slopes @ points.T + (counts.log() - (slopes * means).sum(-1) / 2)[..., None]
+    row = logits.amax(1).max(0).indices
+    # Each row has its own scale, as a response is larger in some cell types than in others.
+    lengths = torch.maximum(ends[:, 1] - ends[:, 0], distance / 2)
+    return (along - ends.mean(1)[row]) / lengths[row] + 0.5
 
 
 def _entropy(counts: Tensor) -> Tensor:

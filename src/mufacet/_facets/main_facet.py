@@ -1,7 +1,5 @@
 """The main facet: the clusters that are left once the crossing facets are taken out."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -9,12 +7,15 @@ from .._core.clustering import cut
 from .._core.devices import row_blocks
 from .._core.kmeans import group_means, kmeans
 from .crossing import combined, compact, n_levels, remove_facets
+from .evidence import held_out_gaps
 from .mixture import fit_mixture, labels_of, on_grid, only
 
 _TRIAL_MERGES = 4
 # Among more clusters than this, widths differ too much for one covariance, and the graph's cut is better alone.
 _MAX_GAUSSIAN_CLUSTERS = 10
 _EXCHANGES = 3
+_NO_GAP = 0.1
+_MIN_PEAK = 4
 _CAREFUL_MERGES = 3
 _MERGE_PATHS = 2
 
@@ -25,7 +26,7 @@ def main_facet(points: Tensor, others: list[Tensor], k: int | None, seed: int) -
     strata = combined(points, others)
     labels = torch.as_tensor(cut(residual, k, seed).labels, dtype=torch.long, device=points.device)
     if k is None:
-        return _merge_redundant(points, compact(labels), strata)
+        return _merge_gapless(points, _merge_redundant(points, compact(labels), strata), strata, seed)
 
     if k > _MAX_GAUSSIAN_CLUSTERS:
         return compact(labels)
@@ -107,12 +108,26 @@ def _best_merge(points: Tensor, labels: Tensor, strata: Tensor) -> tuple[Tensor,
 
 
 def _merge_redundant(points: Tensor, labels: Tensor, strata: Tensor) -> Tensor:
-    """Join clusters while the BIC improves, as it does for one type in two states, or a continuum cut in two."""
-    allowance = (points.shape[1] + 1) * math.log(len(points)) / (2 * len(points))
+    """Join clusters while the likelihood rises, as it does when they are one type in two states of another facet."""
     likelihood = _refit(points, labels[None], strata, 2)[1][0]
     while n_levels(labels) > 1:
         merged, merged_likelihood = _best_merge(points, labels, strata)
-        if merged_likelihood < likelihood - allowance:
+        if merged_likelihood < likelihood:
             break
         labels, likelihood = merged, merged_likelihood
+    return labels
+
+
+def _merge_gapless(points: Tensor, labels: Tensor, strata: Tensor, seed: int) -> Tensor:
+    """Join neighbouring clusters with no gap between them, or too few cells to show one, each at most once a round."""
+    while n_levels(labels) > 1:
+        grid = on_grid([labels, strata], (n_levels(labels), n_levels(strata)))
+        joined: set[int] = set()
+        for gap in sorted(held_out_gaps(points, grid, 0, seed), key=lambda gap: gap.depth):
+            if (gap.depth < _NO_GAP or gap.peak < _MIN_PEAK) and joined.isdisjoint(gap.clusters):
+                joined.update(gap.clusters)
+                labels = torch.where(labels == gap.clusters[1], gap.clusters[0], labels)
+        if not joined:
+            break
+        labels = compact(_refit(points, compact(labels)[None], strata, 3)[0][0])
     return labels

@@ -13,6 +13,7 @@ from .mixture import Mixture, labels_of, only
 
 COLUMNS = ["n_clusters", "strength", "stability", "gap", "pvalue", "consistency", "independence", "depth_share"]
 _SPLITS = 3
+_REDUNDANT = 0.6
 
 
 def evidence_table(
@@ -76,6 +77,8 @@ def doubts(evidence: pd.DataFrame, n_halvings: list[int]) -> list[str]:
             found.append(f"{name} has no clear gap between clusters (p = {row['pvalue']:.2g}): it may cut a continuum.")
         if row["depth_share"] >= MAX_DEPTH_SHARE and row["n_clusters"] > 1:
             found.append(f"{name} follows sequencing depth, which explains {row['depth_share']:.0%} of it.")
+        if row["independence"] < _REDUNDANT:
+            found.append(f"{name} is not independent: the other labels explain {1 - row['independence']:.0%} of it.")
         if halvings:
             found.append(f"The data do not fill the clusters of {name}: {halvings} came from halving a larger one.")
     return found

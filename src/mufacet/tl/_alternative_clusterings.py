@@ -84,7 +84,7 @@ def alternative_clusterings(
     Warns
     -----
     UserWarning
-        If a returned facet has no gap between its clusters, follows depth or has fewer real clusters than were asked
+        If a returned facet has no gap between its clusters, follows depth, repeats another, or has fewer real clusters than were asked
         for, or if no facet is returned.
 
     Examples
