@@ -54,7 +54,7 @@ def test_case_is_kept_where_it_tells_genes_apart():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("set\tna\tENSG1\tENSG2\n".encode(), "ENSG1.*same kind of identifier"),
+        (b"set\tna\tENSG1\tENSG2\n", "ENSG1.*same kind of identifier"),
         ("set\tna\tA\tB\n".encode("utf-16"), "UTF-8"),
         (b"term,gene\nset,A\n", "not a GMT"),
         (b"", "not a GMT"),

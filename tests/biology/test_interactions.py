@@ -54,3 +54,9 @@ def test_a_complex_is_found_in_a_random_network(cells):
         cells, pd.DataFrame(edges, columns=["x", "y"]), genes=map(str, range(200)), columns=["x", "y"]
     )
     assert set(table.query("module == '0'")["gene"].astype(int)) == set(range(50, 58))
+
+
+def test_one_stray_score_does_not_change_the_scale(cells):
+    edges = pd.DataFrame({"node1": ["A", "B", "Total"], "node2": ["B", "C", ""], "combined_score": [0.9, 0.8, 1.7]})
+    with pytest.raises(ValueError, match=r"Row 2 .* '1\.7'"):
+        mf.tl.interaction_modules(cells, edges, genes=GENES)

@@ -49,7 +49,7 @@ def test_tests_and_curves_equal_scipys(cells, cohort, quantile):
 
 def test_cohorts_as_users_save_them(cells, cohort, saved):
     expected = mf.tl.survival(cells, cohort, genes=GENES)
-    portal = cohort.rename(columns={"time": "OS_MONTHS", "event": "OS_STATUS"})
+    portal = cohort.rename(columns={"time": "OS_MONTHS", "event": "OS_STATUS"}).astype(object)
     portal["OS_STATUS"] = portal["OS_STATUS"].map({1: "1:DECEASED", 0: "0:LIVING"})
     portal.loc[200] = ["200", "[Not Available]", "", 1, 1]
     text = portal.to_csv(sep="\t", index=False, lineterminator="\n")

@@ -21,6 +21,8 @@ def test_a_filled_cache_gives_the_converted_file(shared_data, tmp_path, monkeypa
     monkeypatch.setenv("MUFACET_CACHE", str(tmp_path))
     loaded, expected = getattr(mf.datasets, name)(), md.read_h5mu(shared_data / f"{name}.h5mu")
     pd.testing.assert_frame_equal(loaded.obs, expected.obs, check_like=True, check_index_type=False)
+    # The example is skipped as a doctest, since it would download.
+    assert str(loaded.shape) in getattr(mf.datasets, name).__doc__
     assert list(loaded.mod) == list(expected.mod)
     for modality, adata in loaded.mod.items():
         assert list(adata.var_names) == list(expected[modality].var_names)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from .._data.log import logger
 from .tables import Table, column, examples, match_names, numbers, read_table, refuse, words
 
 _TIMES = ["time", "os_time", "os_months", "os_days", "survival_time", "duration"]
@@ -44,6 +45,8 @@ def read_cohort(
     event = outcome.isin(_HAPPENED).to_numpy()
     if not event[known].any():
         raise ValueError(f"No patient with a time and expression has an event in {events.name!r}; 1 marks an event.")
+    if not known.all():
+        logger.warning("Leaving out %d of %d patients who lack a time, event or expression.", sum(~known), len(known))
     return Cohort(time[known], event[known], values[known], str(times.name))
 
 

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from scipy.stats import false_discovery_control
 
 from .tables import File, Table, column, examples, is_blank, match_names, open_text, read_table, separator
 
-GeneSets = Table | Mapping[str, Iterable[str]]
+GeneSets: TypeAlias = Table | Mapping[str, Iterable[str]]
 
 
 def read_gene_sets(source: GeneSets) -> dict[str, list[str]]:

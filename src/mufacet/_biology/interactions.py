@@ -6,7 +6,19 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from .tables import Table, column, examples, find_column, header, match_names, numbers, read_table, simplified, words
+from .tables import (
+    Table,
+    column,
+    examples,
+    find_column,
+    header,
+    match_names,
+    numbers,
+    read_table,
+    refuse,
+    simplified,
+    words,
+)
 
 _PARTNERS = [
     ("preferredName_A", "preferredName_B"),
@@ -74,7 +86,9 @@ def _trusted(edges: pd.DataFrame, min_score: float | None) -> np.ndarray:
         score = numbers(string)
         limit = _STRING_MEDIUM_CONFIDENCE if min_score is None else min_score
         # STRING's downloads give thousandths, and its web site fractions.
-        return trusted & (score / (1000 if (score > 1).any() else 1) >= limit / (1000 if limit > 1 else 1))
+        scale = 1000 if (score > 1).any() and not (score % 1 > 0).any() else 1
+        refuse(string, score > scale, "Scores must all be fractions, or all whole numbers up to 1000.")
+        return trusted & (score / scale >= limit / (1000 if limit > 1 else 1))
     if min_score is None:
         return trusted
     return trusted & (numbers(column(edges, _SCORES, "Or leave out `min_score`.")) >= min_score)

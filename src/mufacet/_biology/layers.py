@@ -54,5 +54,5 @@ def layer_moments(data: Data, source: Source, layer: str, groups: np.ndarray, n_
         total_size += sizes.sum()
     moments[CELLS] = np.bincount(groups[rows >= 0], minlength=n_groups)[:, None]
     if source.kind != "adt":
-        moments[LEVEL] *= total_size / max(np.count_nonzero(rows >= 0), 1)
+        moments[LEVEL] *= total_size / max(int(np.count_nonzero(rows >= 0)), 1)
     return moments

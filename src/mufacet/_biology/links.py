@@ -11,7 +11,7 @@ from scipy.special import stdtr
 from scipy.stats import false_discovery_control, pearson3, rankdata
 
 from .._core.cells import CellSource
-from .moments import CHUNK_CELLS, cell_sizes, scaled, typical_sizes
+from .moments import CHUNK_CELLS, cell_sizes, power_sums, scaled, typical_sizes
 
 POOL_PEAKS = 2000
 MIN_BACKGROUND = 10
@@ -39,10 +39,7 @@ class PairedCells:
         sums = [np.zeros((4, 1)), np.zeros((4, 1))]
         for chunk in self._chunks():
             self.n_cells += chunk[0].shape[0]
-            for i, matrix in enumerate(chunk):
-                columns, values = matrix.indices.astype(np.intp), matrix.data.astype(np.float64)
-                powers = (None, values, values * values, values * values * values)
-                sums[i] = sums[i] + [np.bincount(columns, power, matrix.shape[1]) for power in powers]
+            sums = [total + power_sums(x, np.ones(x.shape[0]), 3) for total, x in zip(sums, chunk, strict=True)]
         if self.n_cells < 3:
             raise ValueError(f"Only {self.n_cells} cells have both {rna!r} and {atac!r}, too few to correlate them.")
         self.genes, self.peaks = (self._spread(name, x) for name, x in zip(self._names, sums, strict=True))

@@ -1,7 +1,7 @@
 """Sums over groups of cells, gathered in one pass over sparse counts."""
 
 import numpy as np
-from scipy.sparse import csr_matrix
+from scipy.sparse import csc_matrix, csr_matrix
 
 from .._core.cells import CellSource, Counts
 
@@ -27,7 +27,7 @@ def row_sizes(matrix: csr_matrix | np.ndarray, kind: str, features: np.ndarray) 
 
 def cell_sizes(counts: Counts) -> np.ndarray:
     """Size cells on the features that all were measured on, if there are any, so that panels stay comparable."""
-    shared = counts.panels.all(axis=0)
+    shared = np.asarray(counts.panels.all(axis=0))
     return row_sizes(counts.matrix, counts.kind, shared if shared.any() else ~shared)
 
 
@@ -47,23 +47,30 @@ def scaled(matrix: csr_matrix, factors: np.ndarray) -> csr_matrix:
     return csr_matrix((matrix.data * scale, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
+def power_sums(matrix: csr_matrix, factors: np.ndarray, highest: int) -> list[np.ndarray]:
+    """Sum the powers 0 to ``highest`` of each column's stored values, with each row multiplied by its factor."""
+    power = csc_matrix((np.ones(matrix.nnz), matrix.indices, matrix.indptr), shape=matrix.shape[::-1])
+    sums = [power @ np.ones(len(factors))]
+    for exponent in range(1, highest + 1):
+        power.data *= matrix.data
+        sums.append(power @ factors**exponent)
+    return sums
+
+
 def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float) -> None:
     groups = np.where(counts.measured, groups, -1)
-    n_features, panels = counts.matrix.shape[1], counts.panels.astype(np.float64)
-    factors = size / cell_sizes(counts)
-    matrix = scaled(counts.matrix, factors)
+    panels = counts.panels.astype(np.float64)
+    factors = size / cell_sizes(counts).astype(np.float64)
     for group in np.unique(groups[groups >= 0]):
         rows = np.flatnonzero(groups == group)
-        block = matrix[rows]
-        columns = block.indices.astype(np.intp)
+        block = counts.matrix[rows]
+        detected, level, squares = power_sums(block, factors[rows], 2)
         # Genes and peaks stay linear: the mean logarithm of sparse counts rises with depth, whatever the scaling.
-        values = (np.log1p(block.data) if counts.kind == "adt" else block.data).astype(np.float64)
-        for moment, weights in ((CELLS, None), (SCALE, factors[rows])):
-            sums[moment, group] += np.bincount(counts.panel[rows], weights, len(counts.panels)) @ panels
-        sums[DETECTED, group] += np.bincount(columns, minlength=n_features)
-        sums[LEVEL, group] += np.bincount(columns, block.data, n_features)
-        sums[TOTAL, group] += np.bincount(columns, values, n_features)
-        sums[SQUARES, group] += np.bincount(columns, values * values, n_features)
+        total = level
+        if counts.kind == "adt":
+            _, total, squares = power_sums(scaled(block, factors[rows]).log1p(), np.ones(len(rows)), 2)
+        cells, scale = (np.bincount(counts.panel[rows], x, len(panels)) @ panels for x in (None, factors[rows]))
+        sums[:, group] += cells, detected, level, total, squares, scale
 
 
 def group_moments(source: CellSource, groups: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:

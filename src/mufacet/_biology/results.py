@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import pandas as pd
-
 from .._data.lookup import Data
 from .._data.results import check_writable, write_uns
 
@@ -19,6 +17,6 @@ def check_key(data: Data, key_added: str | None) -> None:
         raise ValueError(f"uns[{key_added!r}] holds another kind of result. Choose another `key_added`.")
 
 
-def store(data: Data, key_added: str | None, params: Mapping[str, Any], **tables: pd.DataFrame) -> list[str]:
+def store(data: Data, key_added: str | None, params: Mapping[str, Any], **tables: Any) -> list[str]:
     """Write tables to ``uns[key_added]``, unless that is ``None``."""
     return [] if key_added is None else write_uns(data, key_added, {"params": params, **tables})

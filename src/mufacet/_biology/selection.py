@@ -1,6 +1,7 @@
 """The cells, groups, features and genes that a user names."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from .._data.sources import Source, find_sources, named_sources
 from .tables import examples, find_column, match_names
 
 Features = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-Genes = str | Iterable[str] | Mapping[str, Iterable[str]] | pd.DataFrame
+Genes: TypeAlias = str | Iterable[str] | Mapping[str, Iterable[str]] | pd.DataFrame
 
 MAX_GROUPS = 1000
 
@@ -65,7 +66,7 @@ def locate(sources: Sequence[Source], features: Features) -> dict[str, np.ndarra
     kinds = {source.name: source.kind for source in sources}
     requests: Iterable[tuple[str | None, str | Sequence[str]]]
     requests = features.items() if isinstance(features, Mapping) else [(None, features)]
-    located = {}
+    located: dict[str, np.ndarray] = {}
     for modality, wanted in requests:
         resolved = None if modality is None else resolve_name(modality, kinds)
         if modality is not None and resolved is None:

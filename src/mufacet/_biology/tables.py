@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 File = str | PathLike[str]
-Table = File | pd.DataFrame
+Table: TypeAlias = File | pd.DataFrame
 
 _BLANKS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "[not available]"]
 _CHUNK_ENTRIES = 2_000_000
