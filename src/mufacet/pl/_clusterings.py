@@ -16,6 +16,7 @@ from ._view import shared_basis, view
 
 _MAX_LEGEND = 100
 _SHORT_NAME = 3
+_SMALL_SHARE = 0.02
 
 
 def clusterings(
@@ -74,7 +75,8 @@ def clusterings(
     finest = max(columns.values(), key=lambda column: len(column.categories))
     views = {name: view(data, name, finest.codes, random_state) for name in dict.fromkeys(bases.values())}
     listed = {key: _legend_entries(column) for key, column in columns.items()}
-    width = 3.6 + max(legend_inches(columns[key].categories[entries]) for key, entries in listed.items())
+    legends = [legend_inches(columns[key].categories[entries]) for key, entries in listed.items()]
+    width = 3.6 + float(np.mean([max(legends[i::n_columns]) for i in range(min(n_columns, len(legends)))]))
 
     axes = panels(ax, len(columns), (width, 3.8), n_columns)
     for panel, (key, column) in zip(axes, columns.items()):
@@ -104,5 +106,7 @@ def _name_clusters(ax: Axes, points: np.ndarray, codes: np.ndarray, names: pd.In
         # A cluster that is mixed with others has no place to call its own.
         if np.mean(codes[np.argsort(np.abs(points - (x, y)).sum(axis=1))[: min(len(own), 30)]] == code) < 0.6:
             continue
-        halo = [withStroke(linewidth=2, foreground="white")]
-        ax.text(x, y, label(names[code]), fontsize=8, ha="center", va="center", path_effects=halo)
+        # A name would hide a small cluster, so it goes just above.
+        lift = 7 if len(own) < _SMALL_SHARE * len(points) else 0
+        text = ax.annotate(label(names[code]), (x, y), (0, lift), textcoords="offset points", ha="center", va="center")
+        text.set(fontsize=8, fontweight="bold", path_effects=[withStroke(linewidth=2.5, foreground="white")])

@@ -9,6 +9,8 @@ from ._dots import dot_grid
 from ._stored import rows_of, stored
 from ._text import labels
 
+_DEFAULT_TERMS = 30
+
 
 def enrichment(
     data: Data,
@@ -31,7 +33,7 @@ def enrichment(
     groups
         The groups to show. By default all.
     n_top
-        The number of terms of each group. By default as many as make about 30 in all.
+        The number of terms of each group. By default as many as keep the plot within 30 terms, and at least one.
     max_pvalue_adj
         Only terms this significant are drawn.
     ax
@@ -57,7 +59,11 @@ def enrichment(
     table = table[table["pvalue_adj"] <= max_pvalue_adj]
     if table.empty:
         raise ValueError(f"No term has an adjusted p-value of at most {max_pvalue_adj}. Raise `max_pvalue_adj`.")
-    terms = table.groupby("group", observed=True).head(n_top or max(1, 30 // len(names)))["term"].unique()
+    rank = table.groupby("group", observed=True).cumcount()
+    if n_top is None:
+        best_ranks = np.sort(rank.groupby(table["term"], observed=True).min())
+        n_top = max(1, best_ranks[_DEFAULT_TERMS]) if len(best_ranks) > _DEFAULT_TERMS else len(table)
+    terms = table["term"][rank < n_top].unique()
     overlap, pvalue = (
         table.pivot(index="term", columns="group", values=value).reindex(index=terms, columns=names).to_numpy()
         for value in ("overlap", "pvalue_adj")

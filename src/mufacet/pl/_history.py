@@ -56,7 +56,7 @@ def history(
         panel = axes[0 if together else i]
         lines += panel.plot(table.index, table[name].to_numpy(), marker="o" if len(table) < 10 else "", markersize=3)
         panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        panel.set_xlabel("Epoch")
+        panel.set_xlabel("Epoch or sweep")
         panel.set_title(label(key if together else name), fontsize=10)
     if together:
         axes[0].legend(lines, labels(names), frameon=False, fontsize=8)

@@ -2,7 +2,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from scipy.sparse import issparse
 
 from .. import _keys
 from .._biology.layers import layer_reader, read_blocks, rows_in
@@ -61,7 +60,7 @@ def imputation(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_peaks=0)
-    >>> model = mf.tl.scmcs(mdata, n_clusters=4, max_epochs=2)
+    >>> model = mf.tl.scmcs(mdata, n_clusters=4, max_epochs=2, progress_bar=False)
     >>> mf.tl.impute(mdata, model)
     >>> len(mf.pl.imputation(mdata, mdata["rna"].var_names[:2], show=False))
     6
@@ -109,7 +108,7 @@ def _values(source: Source, reader: RowReader, rows: np.ndarray, features: np.nd
     for cells, block in read_blocks(reader, rows):
         chosen, totals = block[:, features], block @ everything
         measured = totals > 0
-        values[cells[measured]] = (chosen.toarray() if issparse(chosen) else chosen)[measured]
+        values[cells[measured]] = (chosen if isinstance(chosen, np.ndarray) else chosen.toarray())[measured]
         sizes[cells[measured], 0] = totals[measured]
     return values, sizes
 
@@ -121,16 +120,16 @@ def _draw(axes: list[Axes], shown: View, observed: np.ndarray, estimated: np.nda
         # Zeros go underneath, or sparse counts would vanish; among the rest the order stays random.
         order = np.flatnonzero(known)[np.argsort(values[known] > 0, kind="stable")]
         limit = np.quantile(positive, 0.99) if len(positive) else 1
-        style = {"s": point_size(len(values)), "linewidths": 0, "rasterized": True}
-        dots = panel.scatter(*shown.points[order].T, c=values[order], vmin=0, vmax=limit, **style)
+        x, y = shown.points[order].T
+        dots = panel.scatter(x, y, point_size(len(values)), values[order], vmin=0, vmax=limit, lw=0, rasterized=True)
         panel.figure.colorbar(dots, ax=panel, shrink=0.7).ax.tick_params(labelsize=8)
         shown.decorate(panel)
         panel.set_title(f"{title}\n{kind}", fontsize=9)
 
     both = np.flatnonzero(~np.isnan(observed + estimated))
     bins = [cells for cells in np.array_split(both[np.argsort(estimated[both])], _N_BINS) if len(cells)]
-    x, y = ([values[cells].mean() for cells in bins] for values in (estimated, observed))
+    predicted, seen = ([values[cells].mean() for cells in bins] for values in (estimated, observed))
     errors = [1.96 * observed[cells].std() / np.sqrt(len(cells)) for cells in bins]
     axes[2].axline((0, 0), slope=1, color="0.6", linewidth=0.8)
-    axes[2].errorbar(x, y, errors, fmt="o", markersize=3, linewidth=0.8)
+    axes[2].errorbar(predicted, seen, errors, fmt="o", markersize=3, linewidth=0.8)
     axes[2].set(xlabel="Imputed, mean of a bin", ylabel="Observed, mean ± 95%")

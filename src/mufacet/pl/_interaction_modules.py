@@ -68,7 +68,7 @@ def interaction_modules(
         ends = np.column_stack([genes.get_indexer(edges[side]) for side in ("a", "b")])
         lines = places[ends[(ends >= 0).all(axis=1)]]
         panel.add_collection(LineCollection(list(lines), colors="0.5", linewidths=min(1, 4 / np.sqrt(len(lines) + 1))))
-        panel.scatter(*places.T, s=40, color=color, zorder=3)
+        panel.scatter(places[:, 0], places[:, 1], s=40, color=color, zorder=3)
         for (x, y), angle, name in zip(1.12 * places, np.degrees(angles), labels(genes, 16)):
             turn, align = (angle, "left") if x >= 0 else (angle - 180, "right")
             panel.text(x, y, name, rotation=turn, rotation_mode="anchor", ha=align, va="center", fontsize=8)

@@ -91,7 +91,8 @@ def markers(
         areas.append(fraction / max(fraction.max(), 1e-12))
         colors.append(level / np.maximum(level.max(axis=0), 1e-12))
         names += labels(source.var.index[shown])
-        area_key[f"{fraction.max():.0%} in {label(source.name, 12)}"] = 1.0
+        where = f" in {label(source.name, 12)}" if len(sources) > 1 else ""
+        area_key[f"{fraction.max():.0%}{where}"] = 1.0
 
     ax = dot_grid(
         ax,
@@ -105,7 +106,7 @@ def markers(
         area_key=area_key,
     )
     ends = np.cumsum([area.shape[1] for area in areas]) - 0.5
-    for source, start, end in zip(sources, [-0.5, *ends], ends):
+    for source, start, end in zip(sources, [-0.5, *ends], ends) if len(sources) > 1 else ():
         ax.text(
             (start + end) / 2, 1.01, label(source.name), transform=ax.get_xaxis_transform(), ha="center", va="bottom"
         )

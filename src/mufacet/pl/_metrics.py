@@ -51,7 +51,7 @@ def metrics(
     """
     if not isinstance(scores, pd.DataFrame):
         raise TypeError(f"Expected a table of scores, got {type(scores).__name__}. Make one with mufacet.tl.evaluate.")
-    names = as_list(metrics) or [name for name in scores.columns if str(name).lower() in known.__all__]
+    names = as_list(metrics) or [name for name in scores.columns if str(name).lower() in dir(known)]
     if scores.empty or not names or not {by, *names} <= set(scores.columns):
         raise KeyError(
             f"The table has {len(scores)} rows and the columns {listing(scores.columns)}. "

@@ -27,5 +27,5 @@ def scatter_categories(ax: Axes, points: np.ndarray, codes: np.ndarray, colors: 
     """Draw cells coloured by category code; -1 is missing, and grey."""
     rows = drawn_cells(codes)
     rgba = to_rgba_array([*colors, MISSING])[codes[rows]]
-    ax.scatter(*points[rows, :2].T, c=rgba, s=point_size(len(rows)), linewidths=0, rasterized=True)
+    ax.scatter(points[rows, 0], points[rows, 1], c=rgba, s=point_size(len(rows)), linewidths=0, rasterized=True)
     ax.set(xticks=[], yticks=[])
