@@ -20,10 +20,10 @@ MAX_ANCHORS = 32
 # A short reach finds the shared shift, a long one bridges types that respond more than the rest, a short one polishes.
 REACHES = (4.0, 20.0, 20.0, 4.0)
 STEPS_PER_REACH = 3
-# Ridge penalties, in cells: an effect seen in fewer is mostly put down to noise.
-SHARED_PRIOR = 1.0
-LOCAL_PRIOR = 3.0
+# The ridge penalty, as a number of cells that show no effect.
+PRIOR_CELLS = 1.0
 MIN_ISOTROPY = 0.1
+# New cells count for less beyond this multiple of their batch's usual squared distance from the anchors.
 UNFAMILIAR_RATIO = 2.0
 
 
@@ -130,7 +130,7 @@ def _covariance(points: Tensor) -> Tensor:
 
 def _ridge(gram: Tensor, moments: Tensor) -> Tensor:
     # The small decompositions run on the host, because MPS has no float64.
-    system = gram.cpu().double() + SHARED_PRIOR * torch.eye(len(gram))
+    system = gram.cpu().double() + PRIOR_CELLS * torch.eye(len(gram))
     return torch.linalg.solve(system, moments.cpu().double()).to(moments.dtype).to(moments.device)
 
 
@@ -184,7 +184,7 @@ def _local_shifts(points: Tensor, design: Design, weights: Tensor, anchors: Tens
     for column, rows, values in design.occupied():
         scaled = weights[rows] * values
         moments = scaled.T @ points[rows] - scaled.sum(0)[:, None] * anchors
-        shifts[column] = moments / (scaled.T @ values + LOCAL_PRIOR)
+        shifts[column] = moments / (scaled.T @ values + PRIOR_CELLS)
         points[rows] -= scaled @ shifts[column]
     return shifts
 
