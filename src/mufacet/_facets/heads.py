@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from .._core.mixture import floored_softmax
 from .losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
-from .mixture import RIDGE
 
 BANK_CELLS = 128
 LOSS_NAMES = ("reconstruction", "redundancy", "clustering")
 _BATCH_CELLS = 512
 _LEARNING_RATE = 2e-3
 _DECAY = 0.9
+# Without it the axes lean on faint directions that are quiet only in the commonest cell type.
+_SHRINKAGE = 0.5
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bank_keys: Tensor, bank_values: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def subspace_axes(points: Tensor, membership: Tensor) -> Tensor:
     sizes = membership.sum(0)[:, None] + 1e-3
     means = membership.T @ points / sizes
     between = means.T @ (sizes * means) / len(points)
-    within = points.T @ points / len(points) - between + RIDGE * torch.eye(points.shape[1], device=points.device)
+    within = points.T @ points / len(points) - between + _SHRINKAGE * torch.eye(points.shape[1], device=points.device)
     factor = torch.linalg.cholesky(within.cpu().double())
     whitening = torch.linalg.inv(factor).T
     ties = 1e-4 * factor.T @ factor / within.trace().cpu()

@@ -84,8 +84,8 @@ def alternative_clusterings(
     Warns
     -----
     UserWarning
-        If a returned facet has no gap between its clusters, follows depth, repeats another, or has fewer real clusters than were asked
-        for, or if no facet is returned.
+        If a returned facet has no gap between its clusters, follows depth, repeats another or has fewer real clusters
+        than were asked for, and if no facet is returned.
 
     Examples
     --------
