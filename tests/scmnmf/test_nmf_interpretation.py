@@ -44,10 +44,13 @@ def test_a_feature_that_is_abundant_everywhere_is_not_informative():
     np.testing.assert_allclose(cluster_scores(loadings, profiles, sizes), [[0, 0], [1, -1], [-1, 1]])
 
 
-@pytest.mark.parametrize("n_types", [3, 5])
-def test_the_planted_rank_comes_back(simulate, n_types):
+@pytest.mark.parametrize(
+    ("n_types", "ranks", "tried"), [(3, None, [1, 2, 3, 4, 5, 6]), (5, [7, 4, 5, 6], [4, 5, 6, 7])]
+)
+def test_the_planted_rank_comes_back(simulate, n_types, ranks, tried):
     mdata = simulate(400, n_types=n_types, n_peaks=0)
-    table = mf.tl.select_rank(mdata, ranks=range(n_types - 1, n_types + 3), progress_bar=False).set_index("n_factors")
+    table = mf.tl.select_rank(mdata, ranks=ranks, progress_bar=False).set_index("n_factors")
+    assert list(table.index) == tried
     assert mdata.uns["rank_selection"]["n_factors"] == n_types
     assert table["training_error"].is_monotonic_decreasing
     assert table["stability"][n_types] > max(0.95, table["stability"].iloc[-1])
@@ -115,3 +118,13 @@ def test_unknown_factors_and_modalities_are_refused(fitted):
         mf.pl.loadings(fitted[0], factors=0)
     with pytest.raises(KeyError, match="'spliced'"):
         mf.tl.informative_features(fitted[0], modalities="spliced")
+
+
+def test_new_factors_remove_the_ranking_of_the_old(simulate, fit):
+    mdata = simulate(60)
+    for key in ("scmnmf", "other"):
+        fit(mdata, key_added=key)
+        mf.tl.informative_features(mdata, key=key, key_added=f"{key} features")
+    fit(mdata, n_factors=4)
+    assert "scmnmf features" not in mdata.uns
+    assert "other features" in mdata.uns

@@ -141,6 +141,19 @@ def test_bad_options_are_refused_and_nothing_is_written(simulate, fit, options, 
     assert "scmnmf" not in mdata.uns
 
 
+def test_one_cell_is_refused(simulate, fit):
+    with pytest.raises(ValueError, match="at least 2 cells"):
+        fit(simulate(60)[:1].copy(), n_factors=1, n_clusters=None)
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1e4])
+def test_the_unit_of_normalised_values_does_not_matter(fit, unit):
+    rng, labels = np.random.default_rng(0), np.arange(90) % 3
+    adata = ad.AnnData(unit * (rng.random((90, 40)) + 3 * rng.random((3, 40))[labels]))
+    fit(adata, n_factors=3, n_clusters=3, random_state=np.int64(1))
+    assert ari(labels, adata.obsm["X_scmnmf"].argmax(1)) == 1
+
+
 def test_negative_values_are_refused(simulate, fit):
     adata = simulate(60)["rna"].copy()
     adata.X = adata.X.toarray() - 0.5

@@ -110,7 +110,7 @@ class SCMNMF(MultiomeModel):
     def train(
         self,
         *,
-        max_iter: int = 200,
+        max_iter: int = 500,
         tol: float = 1e-5,
         n_restarts: int = 1,
         sample_size: int = 20_000,

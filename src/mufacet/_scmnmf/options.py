@@ -13,6 +13,8 @@ N_COPIES = 12
 
 def check_rank(n_factors: int, n_cells: int, n_features: int) -> None:
     """Refuse more factors than a matrix of this shape can have."""
+    if n_cells < 2:
+        raise ValueError(f"A factorisation needs at least 2 cells with counts, and there is only {n_cells}.")
     if n_factors > (most := min(n_cells, n_features)):
         raise ValueError(
             f"n_factors={n_factors} is above the rank that the data allows: {n_cells:,} cells and {n_features:,} "

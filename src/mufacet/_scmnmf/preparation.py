@@ -44,8 +44,9 @@ class Preparation(Fitted):
         """The number by which each modality's normalised values are multiplied."""
         signal = torch.stack([reduction.variances.sum() for reduction in self.joint.reductions.values()])
         shares = signal.new_tensor(list(self.joint.modality_weights().values()))
-        # A modality that does not vary has no scale, and is left out.
-        return torch.where(signal > 1e-6, (shares / signal).sqrt(), 0)
+        level = torch.stack([reduction.mean.square().sum() for reduction in self.joint.reductions.values()])
+        # A modality that varies by rounding alone has no scale, and is left out.
+        return torch.where(signal > 1e-10 + 1e-9 * level, (shares / signal).sqrt(), 0)
 
     @property
     def noise(self) -> Tensor:

@@ -14,6 +14,7 @@ from mufacet._scmnmf.target import Target
 from mufacet._scmnmf.updates import TINY
 
 N_FOLDS = 5
+PATIENCE = 3
 
 
 def hold_out(target: Target, rng: np.random.Generator) -> tuple[Target, Target]:
@@ -39,12 +40,13 @@ def _restricted(block: Counts, fold: np.ndarray, allowed: np.ndarray) -> Counts:
 
 
 def compare_ranks(
-    target: Target, ranks: Iterable[int], n_restarts: int, seed: int, *, tol: float, max_iter: int
+    target: Target, ranks: Iterable[int], n_restarts: int, seed: int, *, tol: float, max_iter: int, stop_early: bool
 ) -> pd.DataFrame:
     """Fit each of the ascending ranks from several random starts, each of which holds out entries of its own.
 
     Errors are relative to that of the feature means. The rank that is chosen is the smallest whose held-out error
     is within one standard error of the least, with all ranks compared on the same held-out entries.
+    ``stop_early`` leaves out the remaining ranks, which cost the most, once several in a row have been no better.
     """
     rng = np.random.default_rng(seed)
     splits = [hold_out(target, rng) for _ in range(n_restarts)]
@@ -64,7 +66,9 @@ def compare_ranks(
         tried.append(rank)
         errors.append(squares / baselines)
         stability.append(np.mean([float(match(a.loadings, b.loadings)[1].mean()) for a, b in combinations(runs, 2)]))
-    training, held_out = np.moveaxis(errors, 2, 0)
+        if stop_early and len(tried) - np.argmin([error[:, 1].mean() for error in errors]) > PATIENCE:
+            break
+    training, held_out = np.moveaxis(np.array(errors), 2, 0)
     excess = held_out - held_out[held_out.mean(1).argmin()]
     standard_error = excess.std(1, ddof=1) / n_restarts**0.5
     return pd.DataFrame(

@@ -47,7 +47,7 @@ def descend(
 ) -> Iterator[Step]:
     """Yield ever better factors, until the objective falls by less than ``tol`` of itself a sweep.
 
-    A sweep starts from loadings carried on in the direction of their last move (after Ang and Gillis, 2019).
+    A sweep starts from loadings carried on in the direction of their last move.
     One that ends no lower is thrown away and repeated without momentum, so the objective never rises.
     """
     previous, momentum = factors.loadings, FIRST_MOMENTUM

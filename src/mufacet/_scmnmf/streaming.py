@@ -11,6 +11,7 @@ from torch import Tensor
 from mufacet._core.cells import Cells
 from mufacet._data.study import Study
 from mufacet._scmnmf.blocks import update_shared
+from mufacet._scmnmf.coverage import Index
 from mufacet._scmnmf.module import Factorization
 from mufacet._scmnmf.objective import Sums, objective_terms
 from mufacet._scmnmf.preparation import Preparation
@@ -32,7 +33,7 @@ def own_chunks(study: Study, ranks: Ranks) -> Iterator[Cells]:
 
 def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float]:
     """Solve for every cell's W and B, then for H and F from their sums, and give the terms of the objective."""
-    groups = []
+    groups: list[Index] = []
 
     def summarize(cells: Cells) -> Sums:
         data, points = module.preparation.transform(cells)

@@ -94,7 +94,7 @@ class SampleFit:
 
     def __init__(self, module: Factorization, study: Study, options: Options, schedule: Schedule) -> None:
         self.module, self.options, self.schedule = module, options, schedule
-        seed = options.random_state
+        seed = int(options.random_state)
         self.cells = study.sample(schedule.sample_size, seed)
         self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
         self.target = self.data.target
@@ -139,7 +139,9 @@ class SampleFit:
         # Coordinate descent follows the order of the factors, so the scores are found again in the final one.
         factors = module.project(self.data, prior)
         scores = factors.scores.T.contiguous()
-        module.defer_readouts(self.cells, scores, self.options.random_state)
+        if n_unused := int((scores.amax(0) == 0).sum()):
+            logger.warning("No cell uses %d of the factors. Lower n_factors or the sparsities.", n_unused)
+        module.defer_readouts(self.cells, scores, int(self.options.random_state))
         return scores.cpu(), factors.membership.cpu()
 
     def _start(self) -> tuple[Tensor, Tensor]:

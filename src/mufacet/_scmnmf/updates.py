@@ -66,7 +66,7 @@ def _unit_length_scales(squares: list[float], curvatures: list[float]) -> list[f
 
 def onto_simplex(rows: Tensor) -> Tensor:
     """Give the nearest non-negative rows that sum to one."""
-    # The threshold only rises as entries below it are dropped, and settles in a few rounds (Michelot, 1986).
+    # The threshold only rises as entries below it are dropped, and settles in a few rounds.
     threshold = rows.amax(1, keepdim=True) - 1
     n_kept = None
     for _ in range(rows.shape[1]):

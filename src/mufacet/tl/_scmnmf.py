@@ -9,6 +9,7 @@ from mufacet._data.model_results import write_model_results
 from mufacet._data.results import check_writable, write_embedding
 from mufacet._data.sources import Modalities
 from mufacet._scmnmf.model import SCMNMF
+from mufacet._scmnmf.results import drop_rankings
 
 
 def scmnmf(
@@ -28,7 +29,7 @@ def scmnmf(
     cluster_weight: float = 0.5,
     graph_weight: float = 0.5,
     n_neighbors: int = 15,
-    max_iter: int = 200,
+    max_iter: int = 500,
     tol: float = 1e-5,
     n_restarts: int = 1,
     sample_size: int = 20_000,
@@ -146,6 +147,7 @@ def scmnmf(
         written += write_model_results(
             mdata, model, study, key_added=key_added, params=params, mapped=mapped, extra=extra
         )
+        drop_rankings(mdata, key_added)
         written += write_embedding(mdata, _keys.membership(key_added), model._membership(study))
         for name in study.present:
             written += write_varm(mdata, study, name, key_added, model.get_loadings(name).to_numpy())

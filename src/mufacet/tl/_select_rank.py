@@ -48,7 +48,7 @@ def select_rank(
     mdata
         Counts or non-negative normalised values.
     ranks
-        The numbers of factors to try. By default fifteen from 1 to 40, as far as the data allows.
+        The numbers of factors to try. By default they rise from 1 towards 40, until three in a row are no better.
     n_restarts
         The number of fits at each rank, at least 2.
     modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys, modality_weights
@@ -102,12 +102,14 @@ def select_rank(
         study = read_study(mdata, **inputs, require_counts=False)
         shares = modality_shares(modality_weights, study)
         cells = study.sample(sample_size, random_state)
-        target = Preparation(study.kinds).to(device).fit_transform(cells, random_state, shares)[0].target
+        target = Preparation(study.kinds).to(device).fit_transform(cells, int(random_state), shares)[0].target
         allowed = [rank for rank in DEFAULT_RANKS if rank <= min(target.n_cells, target.n_features)]
         tried = sorted({int(rank) for rank in ranks or allowed})
         check_rank(tried[-1], target.n_cells, target.n_features)
         progress = tqdm(tried, "Ranks", disable=not progress_bar, leave=False)
-        table = compare_ranks(target, progress, n_restarts, random_state, tol=tol, max_iter=max_iter)
+        table = compare_ranks(
+            target, progress, n_restarts, random_state, tol=tol, max_iter=max_iter, stop_early=ranks is None
+        )
         chosen = int(table["n_factors"][table["chosen"]].item())
         if chosen == tried[-1] and len(tried) > 1:
             logger.warning("The held-out error is still falling at %d factors, the most that were tried.", chosen)
