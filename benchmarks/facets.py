@@ -21,6 +21,7 @@ from scipy.optimize import linear_sum_assignment
 import mufacet as mf
 
 PEERS = ("Orth", "NrKmeans", "ENRC", "AutoNR")
+SLOW_PEERS = ("ENRC", "AutoNR")
 PARTS = ("sets", "planted", "speed")
 PLANTED = {
     "1: type": {"n_states": 1},
@@ -79,7 +80,7 @@ def real_sets(arguments: argparse.Namespace) -> None:
             truths = [mdata.obs[column] for column in columns]
             numbers = [truth.nunique() for truth in truths]
             common = {"random_state": seed, "accelerator": arguments.accelerator}
-            mf.tl.scmcs(mdata, **common)
+            mf.tl.scmcs(mdata, progress_bar=False, **common)
             points = mdata.obsm["X_pca"] = principal_components(mdata, seed)
 
             guided = facets(mdata, n_clusters=numbers[1:], given=columns[0], **common)
@@ -94,6 +95,8 @@ def real_sets(arguments: argparse.Namespace) -> None:
                 report(listed, arguments.output, "facets_markers", title=f"Top markers of facet_2 in {name}")
 
             for peer in arguments.peers:
+                if peer in SLOW_PEERS and seed >= arguments.slow_seeds:
+                    continue
                 cache = HERE / "cache" / f"facets_{peer}_{name}_{seed}.json"
                 if not cache.exists():
                     cache.parent.mkdir(exist_ok=True)
@@ -118,7 +121,7 @@ def planted(arguments: argparse.Namespace) -> None:
         for seed in range(arguments.planted_seeds):
             mdata = mf.datasets.simulate(1500, random_state=seed, **design)
             truths = [labels for _, labels in mdata.obs.items() if labels.nunique() > 1]
-            mf.tl.scmcs(mdata, random_state=seed, accelerator=arguments.accelerator)
+            mf.tl.scmcs(mdata, progress_bar=False, random_state=seed, accelerator=arguments.accelerator)
             found = facets(mdata, random_state=seed, accelerator=arguments.accelerator)
             rows.append((name, len(found) == len(truths), np.mean(matched_ari(truths, found))))
     groups = pd.DataFrame(rows, columns=["planted", "right", "ari"]).groupby("planted")
@@ -154,6 +157,7 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--planted-seeds", type=int, default=10, help="number of seeds for the simulations (10)")
+    parser.add_argument("--slow-seeds", type=int, default=1, help="number of seeds for ENRC and AutoNR (1)")
     parsed = parser.parse_args()
     for part, run_part in zip(PARTS, (real_sets, planted, speed), strict=True):
         if part in parsed.parts:

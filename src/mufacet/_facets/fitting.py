@@ -148,7 +148,7 @@ def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[list[np.ndarra
 
 def _numbered(labels: np.ndarray, confidence: np.ndarray, subspace: np.ndarray, n_clusters: int) -> Facet:
     """Put the clusters in order of size, after halving the largest until there are as many as were asked for."""
-    n_halvings = max(0, n_clusters - np.count_nonzero(np.bincount(labels)))
+    n_halvings = max(0, n_clusters - int(np.count_nonzero(np.bincount(labels))))
     for _ in range(n_halvings):
         rows = np.flatnonzero(labels == np.bincount(labels).argmax())
         rows = rows[np.argsort(subspace[rows, subspace[rows].var(0).argmax()], kind="stable")]

@@ -110,5 +110,5 @@ def train_heads(heads: Heads, points: Tensor, n_steps: int, weights: tuple[float
         rate = _LEARNING_RATE * (1 - step / n_steps) * math.sqrt(1 - _DECAY ** (step + 1))
         for parameter, gradient, square in zip(parameters, gradients, squares, strict=True):
             square.lerp_(gradient.square(), 1 - _DECAY)
-            parameter -= rate * gradient / (square.sqrt() + 1e-8)
+            parameter.addcdiv_(gradient, square.sqrt() + 1e-8, value=-rate)
     return history

@@ -25,7 +25,7 @@ def checked_numbers(n_clusters: int | Sequence[int] | None, n_cells: int) -> lis
     if n_clusters is None:
         return None
     numbers = np.atleast_1d(np.asarray(n_clusters, dtype=object)).tolist()
-    if not numbers or not all(isinstance(k, Integral) and k >= 2 for k in numbers):
+    if not numbers or not all(isinstance(k, Integral) and int(k) >= 2 for k in numbers):
         raise ValueError(
             f"n_clusters={n_clusters!r} must hold one whole number of at least 2 for each facet, such as [5, 2]. "
             "Use None to have them chosen."
@@ -67,7 +67,7 @@ def shuffled_rows(names: pd.Index, points: np.ndarray, seed: int) -> np.ndarray:
     """
     hashes = pd.util.hash_array(names.to_numpy(dtype=object), categorize=False)
     rows = np.lexsort((points[:, 0], hashes))[np.random.default_rng(seed).permutation(len(names))]
-    return rows[np.argsort(~points.any(1)[rows], kind="stable")]
+    return rows[np.argsort(np.count_nonzero(points, axis=1)[rows] == 0, kind="stable")]
 
 
 def depth_measures(data: Data, rows: np.ndarray) -> np.ndarray:

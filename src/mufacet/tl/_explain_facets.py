@@ -123,8 +123,14 @@ def explain_facets(
             tables["quality"].loc[facet, "modality"] = signal.idxmax() if signal.any() else ""
         tables["markers"] = pd.concat(tops, ignore_index=True)
         tables["modalities"] = pd.concat(shares, ignore_index=True)
-        params = {"facet_key": facet_key, "obs_keys": obs_keys, "n_top": n_top, "modalities": modalities}
-        params |= {"layer": layer, "random_state": random_state}
+        params = {
+            "facet_key": facet_key,
+            "obs_keys": obs_keys,
+            "n_top": n_top,
+            "modalities": modalities,
+            "layer": layer,
+            "random_state": random_state,
+        }
         written += write_uns(mdata, key_added, {"params": params, **tables})
     return tables
 
