@@ -97,7 +97,7 @@ def mofa(mdata: md.MuData, seed: int, accelerator: str) -> Representation:
     return joined.obsm["X_mofa"]
 
 
-def scvi_model(mdata: md.MuData, seed: int, accelerator: str, **training: object) -> Representation:
+def fit_scvi(mdata: md.MuData, seed: int, accelerator: str, **training: object):
     """Train MultiVI on RNA and ATAC, or totalVI on RNA and proteins."""
     import scvi
 
@@ -111,7 +111,12 @@ def scvi_model(mdata: md.MuData, seed: int, accelerator: str, **training: object
         scvi.model.TOTALVI.setup_mudata(joined, modalities={"rna_layer": "rna", "protein_layer": "adt"})
         model = scvi.model.TOTALVI(joined)
     model.train(accelerator=accelerator, enable_progress_bar=False, **training)
-    return model.get_latent_representation()
+    return model
+
+
+def scvi_model(mdata: md.MuData, seed: int, accelerator: str, **training: object) -> Representation:
+    """Give the embedding of MultiVI or totalVI."""
+    return fit_scvi(mdata, seed, accelerator, **training).get_latent_representation()
 
 
 PEERS = {

@@ -25,8 +25,11 @@ N_SEEDS = 120
 PIECES_PER_CLUSTER = 1.6
 MIN_PIECES = 12
 INSTABILITY_COST = 0.25
+# A type with fewer cells than a cell has neighbours adds no modularity, so each cluster earns a little.
+CLUSTER_REWARD = 0.001
+UNSTABLE_CLUSTER_COST = 0.004
 # Cuts of one featureless cloud agree less than this.
-MIN_STABILITY = 0.6
+MIN_STABILITY = 0.5
 
 
 def check_n_clusters(n_clusters: int | None, n_cells: int) -> None:
@@ -169,11 +172,16 @@ def _evidence(trees: list[_Tree]) -> pd.DataFrame:
     atoms, sizes = np.unique(np.stack([tree.pieces for tree in trees]), axis=1, return_counts=True)
     rows = []
     for k in range(1, min(len(tree.levels) for tree in trees) + 1):
-        pairs = cluster_stability([tree.level(k)[row] for tree, row in zip(trees, atoms, strict=True)], sizes)
-        rows.append((k, pairs.mean(), pairs.std(), np.mean([modularity(tree.edges, tree.level(k)) for tree in trees])))
-    table = pd.DataFrame(rows, columns=["n_clusters", "stability", "stability_sd", "modularity"])
-    score = table["modularity"] - INSTABILITY_COST * (1 - table["stability"])
-    return table.assign(score=score.where(table["stability"] >= MIN_STABILITY, score.clip(upper=0)))
+        by_cell, by_cluster = cluster_stability(
+            [tree.level(k)[row] for tree, row in zip(trees, atoms, strict=True)], sizes
+        )
+        separation = np.mean([modularity(tree.edges, tree.level(k)) for tree in trees])
+        n_unstable = k * (1 - by_cluster.mean())
+        score = separation - INSTABILITY_COST * (1 - by_cell.mean())
+        score += CLUSTER_REWARD * (k - 1) - UNSTABLE_CLUSTER_COST * n_unstable
+        is_stable = min(by_cell.mean(), by_cluster.mean()) >= MIN_STABILITY
+        rows.append((k, by_cell.mean(), by_cell.std(), n_unstable, separation, score if is_stable else min(score, 0)))
+    return pd.DataFrame(rows, columns=["n_clusters", "stability", "stability_sd", "n_unstable", "modularity", "score"])
 
 
 def _radius(centred: Tensor) -> Tensor:

@@ -12,13 +12,15 @@ def overlaps(first: np.ndarray, second: np.ndarray, weights: np.ndarray | None =
     return both / np.maximum(both.sum(1, keepdims=True) + both.sum(0) - both, 1e-12)
 
 
-def cluster_stability(runs: list[np.ndarray], weights: np.ndarray | None = None) -> np.ndarray:
-    """Give, for each pair of runs, the Jaccard index of a cell's cluster with its best match, as a mean over cells."""
-    stabilities = []
+def cluster_stability(runs: list[np.ndarray], weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Give, for each pair of runs, a cluster's Jaccard index with its best match: the mean over cells and over clusters."""
+    by_cell, by_cluster = [], []
     for first, second in combinations(runs, 2):
         table = overlaps(first, second, weights)
-        stabilities.append(np.average(table.max(1)[first] + table.max(0)[second], weights=weights) / 2)
-    return np.array(stabilities)
+        forth, back = table.max(1), table.max(0)
+        by_cell.append(np.average(forth[first] + back[second], weights=weights) / 2)
+        by_cluster.append((forth.mean() + back.mean()) / 2)
+    return np.array(by_cell), np.array(by_cluster)
 
 
 def consensus_votes(runs: list[np.ndarray]) -> np.ndarray:

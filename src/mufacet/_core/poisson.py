@@ -12,12 +12,12 @@ def poisson_regression(
 ) -> tuple[Tensor, Tensor]:
     """Fit ``counts ~ exposure * exp(basis @ coefficients)``, and give the coefficients and the fitted counts.
 
-    ``basis`` is groups by terms, the first a constant; ``exposure`` is groups by features or by one; ``moments`` is
+    ``basis`` is groups by terms, the first a constant; ``exposure`` is groups by one; ``moments`` is
     ``basis.T @ counts``, all that is needed of the counts; ``precision`` is each term's ridge penalty. Conjugate
     gradients are preconditioned by the curvature that a feature would have if its rate were the same in all groups.
     """
     totals = moments[:1].clamp_min(1e-3)
-    shares = exposure.mean(1, keepdim=True) / exposure.mean(1).sum()
+    shares = exposure / exposure.sum()
     # Axes on which both that curvature and the penalty are diagonal.
     root = (precision + 1e-2).rsqrt()
     curvature, axes = torch.linalg.eigh(((basis * root).T @ (basis * root * shares)).cpu().double())
@@ -26,7 +26,7 @@ def poisson_regression(
     penalty = precision[:, None]
 
     coefficients = torch.zeros_like(moments)
-    coefficients[:1] = (totals / exposure.sum(0).clamp_min(1e-3)).log()
+    coefficients[:1] = (totals / exposure.sum().clamp_min(1e-3)).log()
     fitted = exposure * coefficients[:1].exp()
     direction, previous, previous_slope = torch.zeros_like(moments), torch.zeros_like(moments), torch.ones_like(totals)
     for _ in range(n_iterations):

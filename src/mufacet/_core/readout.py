@@ -1,29 +1,25 @@
 """From an embedding to an estimate of every feature, whether or not it was trained on."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from scipy.sparse import csr_matrix
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .cells import Cells, Counts
-from .design import Design
+from .cells import Counts
 from .devices import row_blocks
-from .features import cells_per_feature
 from .fitted import Fitted
-from .kmeans import group_means, kmeans, nearest_centre
-from .mixture import floored_softmax, on_sphere
-from .normalization import panel_share
+from .kmeans import group_means, nearest_centre
+from .mixture import floored_softmax
 from .poisson import poisson_regression
 from .sparse import SparseMatrix, column_sums, per_entry, row_sums, with_values
 
-N_LANDMARKS = 32
-CELLS_PER_LANDMARK = 40
-MAX_DESIGN_COLUMNS = 64
 # Groups of cells times features in one regression; beyond it, like cells are pooled.
 BUDGET = 500_000
 MIN_GROUPS = 192
-DESIGN_PRECISION = 4.0
+N_PANEL_ROUNDS = 6
 
 
 def targets(counts: Counts) -> csr_matrix:
@@ -31,136 +27,114 @@ def targets(counts: Counts) -> csr_matrix:
     return with_values(counts.matrix, np.ones_like(counts.matrix.data)) if counts.kind == "atac" else counts.matrix
 
 
-def design_of(cells: Cells, device: torch.device) -> Design:
-    """Give the design matrix of the cells' batches and covariates."""
-    groups, covariates = (torch.as_tensor(part, device=device) for part in (cells.groups, cells.covariates))
-    return Design(groups, list(cells.n_levels), covariates)
+def panel_groups(counts: Counts) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Group features by the panels that hold them, and give each group's features and the cells that measured it."""
+    if len(counts.panels) == 1 and counts.panels.all():
+        yield np.arange(counts.panels.shape[1]), counts.measured
+        return
+    patterns, group = np.unique(counts.panels.T, axis=0, return_inverse=True)
+    for number, pattern in enumerate(patterns):
+        yield np.flatnonzero(group == number), pattern[counts.panel] & counts.measured
 
 
-class Basis(Fitted):
-    """Describes a cell by a constant, its position, its nearness to landmarks, and its batch and covariates."""
+def ridge_regression(counts: Counts, terms: Tensor, ridge: Tensor) -> Tensor:
+    """Regress each feature on the terms, over the cells that measured it."""
+    coefficients = (SparseMatrix(counts.matrix, terms.device).T @ terms).T.contiguous()
+    for features, cells in panel_groups(counts):
+        gram = terms[cells].T @ terms[cells]
+        damping = ridge + torch.finfo(gram.dtype).eps * (1 + gram.diagonal())
+        coefficients[:, features] = torch.linalg.solve(gram + damping.diag(), coefficients[:, features])
+    return coefficients
 
-    centre: Tensor
-    radius: Tensor
-    landmarks: Tensor
-    sharpness: Tensor
-    n_levels: Tensor
-    design_columns: Tensor
-    term_means: Tensor
+
+class LinearReadout(Fitted):
+    """A ridge regression on the data's own scale, for a modality that holds normalised values."""
+
+    coefficients: Tensor
 
     def __init__(self) -> None:
-        super().__init__("centre", "radius", "landmarks", "sharpness", "n_levels", "design_columns", "term_means")
+        super().__init__("coefficients")
 
-    def fit_transform(self, embedding: Tensor, cells: Cells, seed: int) -> Tensor:
-        """Learn the landmarks, and describe the cells."""
-        self.centre = embedding.mean(0)
-        self.radius = (embedding - self.centre).square().sum(1).mean().sqrt().clamp_min(1e-3)
-        sphere = on_sphere((embedding - self.centre) / self.radius)
-        self.landmarks, nearest = kmeans(
-            sphere, min(N_LANDMARKS, len(sphere) // CELLS_PER_LANDMARK + 1), seed=seed, n_iter=5
-        )
-        self.sharpness = 2 / (sphere - self.landmarks[nearest]).square().sum(1).mean().clamp_min(1e-2)
-        self.n_levels = torch.tensor(cells.n_levels, dtype=torch.long, device=embedding.device)
-        # Only the largest levels get a term; cells of the others, as of unseen ones, are estimated as average.
-        design = design_of(cells, embedding.device)
-        sizes = torch.bincount(design.columns.flatten(), minlength=design.n_columns)
-        self.design_columns = sizes.argsort(descending=True, stable=True)[:MAX_DESIGN_COLUMNS]
-        self.term_means = embedding.new_zeros(())
-        terms = self(embedding, cells)
-        self.term_means = terms.mean(0)
-        self.term_means[0] = 0
-        return terms - self.term_means
+    def fit(self, counts: Counts, terms: Tensor, precision: Tensor, seed: int) -> None:
+        """Learn each feature from the cells that measured it."""
+        self.coefficients = ridge_regression(counts, terms, precision)
 
-    def forward(self, embedding: Tensor, cells: Cells) -> Tensor:
-        position = (embedding - self.centre) / self.radius
-        nearness = floored_softmax(-self.sharpness * torch.cdist(on_sphere(position), self.landmarks).square())
-        terms = torch.cat([torch.ones_like(position[:, :1]), position, nearness], dim=1)
-        if not len(self.design_columns):
-            return terms - self.term_means
-        groups = torch.as_tensor(cells.groups, device=terms.device)
-        covariates = torch.as_tensor(cells.covariates, device=terms.device)
-        known = groups < self.n_levels
-        design = Design(groups * known, self.n_levels.tolist(), covariates)
-        known = torch.cat([torch.ones_like(covariates), known], dim=1)
-        chosen = (design.columns[:, :, None] == self.design_columns) * (design.values * known)[:, :, None]
-        return torch.cat([terms, chosen.sum(1)], dim=1) - self.term_means
-
-    @property
-    def precision(self) -> Tensor:
-        """The ridge penalty of each term."""
-        widths = [1, len(self.centre), len(self.landmarks), len(self.design_columns)]
-        return self.centre.new_tensor(np.repeat([0, 1, 1, DESIGN_PRECISION], widths))
+    def forward(self, counts: Counts, terms: Tensor, library_size: float | None) -> Tensor:
+        """Give cells by features. Such values have no depth, so ``library_size`` does not apply."""
+        return (terms @ self.coefficients).clamp_(min=0)
 
 
 class Readout(Fitted):
     """A log-linear model of one modality's rates, with each feature's spread round it."""
 
-    abundance: Tensor
     coefficients: Tensor
     dispersion: Tensor
     depth_coefficients: Tensor
     depth_range: Tensor
 
     def __init__(self) -> None:
-        super().__init__("abundance", "coefficients", "dispersion", "depth_coefficients", "depth_range")
+        super().__init__("coefficients", "dispersion", "depth_coefficients", "depth_range")
 
     def fit(self, counts: Counts, terms: Tensor, precision: Tensor, seed: int) -> None:
         """Learn from the cells that have the modality."""
         if not counts.measured.all():
             terms, counts = terms[counts.measured], counts.take(counts.measured)
         matrix = targets(counts)
-        totals = column_sums(matrix)
-        self.abundance = terms.new_tensor(totals / np.maximum(cells_per_feature(counts), 1))
-        host_depth = self.depth(counts)
-        depth = terms.new_tensor(host_depth)
+        depth = totals = terms.new_tensor(row_sums(matrix))
+        pooled, group = _pooled(terms, totals, max(MIN_GROUPS, BUDGET // matrix.shape[1]), seed)
+        moments = (SparseMatrix(matrix, terms.device).T @ pooled[group]).T
+        panel, panels = (
+            torch.as_tensor(counts.panel, dtype=torch.long, device=terms.device),
+            terms.new_tensor(counts.panels),
+        )
+        self.coefficients, squares = torch.empty_like(moments), torch.empty_like(moments[0])
+        # The share of a cell's counts that its panel holds depends on its type, so rates and depths are found in turn.
+        for turn in range(1 if counts.panels.all() else N_PANEL_ROUNDS):
+            if turn:
+                depth = totals / (floored_softmax(pooled @ self.coefficients) @ panels.T)[group, panel]
+            for features, cells in panel_groups(counts):
+                exposure = terms.new_zeros(len(pooled)).index_add_(0, group[cells], depth[cells])[:, None] + 1e-6
+                for block in row_blocks(len(features), 4 * len(pooled)):
+                    columns = features[block]
+                    self.coefficients[:, columns], fitted = poisson_regression(
+                        pooled, exposure, moments[:, columns], precision
+                    )
+                    squares[columns] = (fitted.square() / exposure).sum(0)
         self.depth_coefficients = torch.linalg.solve(terms.T @ terms + precision.diag(), terms.T @ depth.log())
         self.depth_range = torch.stack(depth.aminmax())
-
-        n_groups = max(MIN_GROUPS, BUDGET // matrix.shape[1])
-        group = torch.arange(len(terms), device=terms.device)
-        if n_groups < len(terms):
-            rows = torch.randperm(len(terms), generator=torch.Generator().manual_seed(seed))[:n_groups]
-            centres = terms[rows]
-            for _ in range(2):
-                group = nearest_centre(terms, centres).unique(return_inverse=True)[1]
-                centres = group_means(terms * depth[:, None], group, int(group.max()) + 1)[0]
-                centres = centres / centres[:, :1]
-            terms = centres
-        panel = torch.as_tensor(counts.panel, dtype=torch.long, device=terms.device)
-        by_panel = terms.new_zeros(len(terms), len(counts.panels)).index_put_((group, panel), depth, accumulate=True)
-        panels = terms.new_tensor(counts.panels)
-        moments = (SparseMatrix(matrix, terms.device).T @ terms[group]).T
-        self.coefficients, squares = torch.empty_like(moments), torch.empty_like(moments[0])
-        for columns in row_blocks(matrix.shape[1], 4 * len(terms)):
-            exposure = by_panel.sum(1, keepdim=True) if counts.panels.all() else by_panel @ panels[:, columns]
-            self.coefficients[:, columns], fitted = poisson_regression(
-                terms, exposure, moments[:, columns].contiguous(), precision
-            )
-            squares[columns] = (fitted.square() / exposure.clamp_min(1e-6)).sum(0)
         # For gamma-Poisson counts, x (x - 1) has the mean (1 + dispersion) times the squared mean.
-        pairs = terms.new_tensor(
-            column_sums(matrix, matrix.data * (matrix.data - 1).clip(0) / per_entry(matrix, host_depth))
+        pairs = column_sums(
+            matrix, matrix.data * (matrix.data - 1).clip(0) / per_entry(matrix, depth.numpy(force=True))
         )
         # Twice the standard error is taken off, so that Poisson noise is not mistaken for spread.
         error = (2 / (squares * depth.mean()).clamp_min(1e-6)).sqrt()
-        self.dispersion = (pairs / squares.clamp_min(1e-20) - 1 - 2 * error).clamp(0, 10)
-
-    def depth(self, counts: Counts) -> np.ndarray:
-        """Give each cell's total, scaled up to all features where some were not measured."""
-        return row_sums(targets(counts)) / panel_share(counts, self.abundance.numpy(force=True))
+        self.dispersion = (terms.new_tensor(pairs) / squares.clamp_min(1e-20) - 1 - 2 * error).clamp(0, 10)
 
     def forward(self, counts: Counts, terms: Tensor, library_size: float | None) -> Tensor:
         """Give expected counts, or for ATAC probabilities, at each cell's own depth or at ``library_size``."""
-        usual = (terms @ self.depth_coefficients).exp().clamp(*self.depth_range)
-        depth = torch.where(
-            torch.as_tensor(counts.measured, device=terms.device), terms.new_tensor(self.depth(counts)), usual
-        )[:, None]
         rates = floored_softmax(terms @ self.coefficients)
+        totals = terms.new_tensor(row_sums(targets(counts)))[:, None]
+        seen = totals.sign() if counts.panels.all() else totals.sign() * terms.new_tensor(counts.panels[counts.panel])
+        share = 1 if counts.panels.all() else (rates * seen).sum(1, keepdim=True)
+        usual = (terms @ self.depth_coefficients).exp().clamp(*self.depth_range)[:, None]
+        depth = torch.where(totals > 0, totals / share, usual)
         if counts.kind == "atac":
             # Equal to the expected number where that is small, and never above 1.
             return rates.mul_(depth).tanh_()
         # The posterior mean: a feature that varies beyond the embedding keeps part of the cell's own count.
-        spread = self.dispersion * terms.new_tensor(np.pad(counts.panels, ((0, 1), (0, 0)))[counts.panel])
-        observed = terms.new_tensor(counts.matrix.toarray())
-        rates = rates * (1 + spread * observed) / (1 + spread * rates * depth)
+        spread = self.dispersion * seen
+        kept = torch.as_tensor(counts.matrix.toarray(), device=terms.device).mul_(spread).add_(1)
+        rates = kept.mul_(rates).div_(spread.mul_(rates).mul_(depth).add_(1))
         return normalize(rates, p=1, dim=1, eps=1e-30).mul_(depth if library_size is None else library_size)
+
+
+def _pooled(terms: Tensor, weights: Tensor, n_groups: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Pool like cells into at most ``n_groups``, and give the groups' weighted mean terms and each cell's group."""
+    if n_groups >= len(terms):
+        return terms, torch.arange(len(terms), device=terms.device)
+    centres = terms[torch.randperm(len(terms), generator=torch.Generator().manual_seed(seed))[:n_groups]]
+    for _ in range(2):
+        group = nearest_centre(terms, centres).unique(return_inverse=True)[1]
+        sums = group_means(terms * weights[:, None], group, int(group.max()) + 1)[0]
+        centres = sums / sums[:, :1]
+    return centres, group

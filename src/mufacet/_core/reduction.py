@@ -36,7 +36,10 @@ def spike_reliability(variances: Tensor, n_cells: int, n_features: int) -> Tenso
     aspect = n_features / n_cells
     excess = variances - 1 - aspect
     spike = (excess + (excess**2 - 4 * aspect).clamp_min(0).sqrt()) / 2
-    return torch.where(spike > aspect**0.5, (1 - aspect / spike**2) / (1 + 1 / spike), 0)
+    # The largest noise component scatters round the edge, so one at least must lie well beyond it.
+    margin = 1.05 + 4 * min(n_cells, n_features) ** (-2 / 3)
+    has_signal = variances.max() > margin * (1 + aspect**0.5) ** 2
+    return torch.where(has_signal & (spike > aspect**0.5), (1 - aspect / spike**2) / (1 + 1 / spike), 0)
 
 
 def orthonormal(columns: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from .shards import Observed, exposure
 
 LIKELIHOODS = {"rna": ZINB, "atac": BERNOULLI, "adt": NEGATIVE_BINOMIAL}
 BLOCK_WIDTH = {"rna": 512, "atac": 1_024, "adt": 512}
+# Learning rates as multiples of the encoders'. A peak is open in so few cells of a minibatch that long steps are noise.
+SPEED = {"rna": 10.0, "atac": 2.0, "adt": 10.0}
 # Counts' worth of doubt in a feature's first slopes.
 PRIOR_COUNTS = 20.0
 
@@ -38,6 +40,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         counts = cells.counts[name]
+        self.speed = SPEED[counts.kind]
         self.likelihood = LIKELIHOODS[counts.kind] if count_likelihood else SQUARED_ERROR
         matrix, features = targets(counts), normalizer.features.numpy(force=True)
         self.blocks = deal_features(features, np.bincount(matrix.indices)[features], BLOCK_WIDTH[counts.kind])

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core.cells import Cells
 from .._core.checks import check_count
 from .._core.clustering import check_n_clusters, cut
-from .._core.devices import resolve_device, row_blocks
+from .._core.devices import resolve_device
 from .._core.joint import JointReduction
 from .._data.lookup import Data
 from .._data.model import MultiomeModel
@@ -167,7 +167,7 @@ class SCMCS(MultiomeModel):
             raise FloatingPointError(f"Training diverged at lr={lr}. Use a smaller learning rate.")
         clusters = cut(embedding, self.init_params_["n_clusters"], seed)
         module.clusters = clusters.rule
-        module.fit_readouts(cells, points, seed)
+        module.imputer.fit(module.joint, cells, points, module.embed_signal(points), seed)
 
         history = plan.history()
         if self.is_trained_:
@@ -226,17 +226,12 @@ class SCMCS(MultiomeModel):
     def _estimator(
         self, study: Study, name: str, features: np.ndarray, library_size: float | None
     ) -> Callable[[np.ndarray], np.ndarray]:
-        module, joint, n_features = self.module, self._joint_for(study), len(study.var_names[name])
-        columns = slice(None) if np.array_equal(features, np.arange(n_features)) else features
+        module, joint = self.module, self._joint_for(study)
 
         def estimate(rows: np.ndarray) -> np.ndarray:
             cells = study.read(rows)
-            terms = module.basis(module.embed_signal(joint.transform(cells)), cells)
-            values = np.empty((len(rows), len(features)), np.float32)
-            for block in row_blocks(len(rows), 4 * n_features):
-                estimates = module.readout(name)(cells.counts[name].take(block), terms[block], library_size)
-                values[block] = estimates[:, columns].numpy(force=True)
-            return values
+            embedding = module.embed_signal(joint.transform(cells))
+            return module.imputer.estimate(name, joint, cells, embedding, features, library_size)
 
         return estimate
 

@@ -1,16 +1,16 @@
 """All that a trained scMCs model has learned."""
 
 from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.cells import Cells, Kind
+from .._core.cells import Kind
 from .._core.clustering import ClusterRule
 from .._core.devices import row_blocks
+from .._core.imputer import Imputer
 from .._core.joint import JointReduction
-from .._core.readout import Basis, Readout
 from .networks import Fusion
 from .settings import Settings
 
@@ -18,7 +18,7 @@ BANK_SIZE = 1_024
 
 
 class SCMCSModule(nn.Module):
-    """The joint reduction, the fusion network, the cluster rule and the read-outs that impute."""
+    """The joint reduction, the fusion network, the cluster rule and the imputer."""
 
     def __init__(self, kinds: dict[str, Kind], widths: list[int], settings: dict[str, Any]) -> None:
         super().__init__()
@@ -27,8 +27,7 @@ class SCMCSModule(nn.Module):
         scales = [self.settings.individual_weights.get(name, 1.0) for name in kinds]
         self.fusion = Fusion(widths, scales, self.settings)
         self.clusters = ClusterRule()
-        self.basis = Basis()
-        self.readouts = nn.ModuleList(Readout() for _ in kinds)
+        self.imputer = Imputer(kinds, dict.fromkeys(kinds, True))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -50,16 +49,6 @@ class SCMCSModule(nn.Module):
         blocks = row_blocks(len(points), 4 * BANK_SIZE * len(self.kinds))
         return torch.cat([self.fusion(points[rows]).embedding for rows in blocks])
 
-    def readout(self, name: str) -> Readout:
-        """Give a modality's read-out."""
-        return cast(Readout, self.readouts[self.joint.names.index(name)])
-
     def embed_signal(self, points: Tensor) -> Tensor:
         """Embed without the components that are only noise, from which imputation would invent structure."""
         return self.embed(points * (self.joint.reliability > 0))
-
-    def fit_readouts(self, cells: Cells, points: Tensor, seed: int) -> None:
-        """Extend the decoders' means to every feature, with the network held fixed."""
-        terms = self.basis.fit_transform(self.embed_signal(points), cells, seed)
-        for name, counts in cells.counts.items():
-            self.readout(name).fit(counts, terms, self.basis.precision, seed)

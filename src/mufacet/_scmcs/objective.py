@@ -1,11 +1,13 @@
 """The training loss of one minibatch (equation 17)."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._core.basis import design_of
 from .._core.cells import Cells
-from .._core.readout import design_of
 from .._core.tiles import pick
 from .decoder import Decoder
 from .losses import contrastive_loss, discriminator_loss
@@ -27,7 +29,7 @@ class Objective(nn.Module):
         self.n_design_columns = design.n_columns
         with torch.no_grad():
             embedding = self.fusion.linear(points)
-        self.decoders = nn.ModuleList(
+        self.decoders: Any = nn.ModuleList(
             Decoder(name, cells, design, embedding, reduction.normalizer, count_likelihood=settings.count_likelihoods)
             for name, reduction in joint.reductions.items()
         )
@@ -45,7 +47,7 @@ class Objective(nn.Module):
     @property
     def blocks(self) -> list[np.ndarray]:
         """Each modality's blocks of features."""
-        return [decoder.blocks for decoder in self.decoders if isinstance(decoder, Decoder)]
+        return [decoder.blocks for decoder in self.decoders]
 
     def forward(self, shard: Shard, minibatch: Tensor, step: Tensor) -> Tensor:
         """Give each term of the loss. Shapes are fixed and no value is read, so a GPU can replay it as a graph."""

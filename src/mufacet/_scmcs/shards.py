@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.basis import design_of
 from .._core.cells import Cells, CellSource, Counts
 from .._core.joint import JointReduction
 from .._core.normalization import Normalizer
-from .._core.readout import design_of, targets
+from .._core.readout import targets
 from .._core.sparse import row_sums
 from .._core.tiles import Tiles, deal_cells
 

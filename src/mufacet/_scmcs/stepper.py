@@ -10,8 +10,6 @@ from .shards import Shard
 
 WARM_UP_SHARE = 0.05
 STEPS_BEFORE_CAPTURE = 3
-# The decoders start further from their optimum than the encoders, and each block is visited less often.
-DECODER_SPEED = 10.0
 
 
 class Stepper:
@@ -36,11 +34,11 @@ class Stepper:
         self.step = torch.zeros(1, dtype=torch.long, device=device)
         self.turn = torch.zeros_like(self.step)
         self.sums = torch.zeros_like(objective.weights)
-        self.peak_rates = (lr, lr * DECODER_SPEED)
+        self.peak_rates = [lr, *(lr * decoder.speed for decoder in objective.decoders)]
         self.optimizer = torch.optim.Adam(
             [
                 {"params": list(part.parameters()), "lr": torch.zeros((), device=device)}
-                for part in (objective.fusion, objective.decoders)
+                for part in (objective.fusion, *objective.decoders)
             ],
             betas=(0.9, 0.99),
             fused=device.type != "mps",

@@ -3,17 +3,14 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from mufacet._core.cells import Cells, Kind
-from mufacet._core.devices import row_blocks
 from mufacet._core.fitted import Fitted
-from mufacet._core.readout import Basis, Readout
-from mufacet._scmnmf.bridge import Bridge
+from mufacet._core.imputer import Imputer
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.projection import Prior, project
-from mufacet._scmnmf.readout import LinearReadout
 from mufacet._scmnmf.target import Completed, Target
 
 
@@ -45,10 +42,7 @@ class Factorization(Fitted):
         self.config: dict[str, Any] = {"kinds": kinds, "is_counts": is_counts, "n_neighbors": n_neighbors}
         self.names, self.n_neighbors = list(kinds), n_neighbors
         self.preparation = Preparation(kinds)
-        self.basis = Basis()
-        self.readouts: Any = nn.ModuleList(Readout() if is_counts[name] else LinearReadout() for name in kinds)
-        antibodies = [name for name, kind in kinds.items() if kind == "adt" and is_counts[name] and len(kinds) > 1]
-        self.bridges: Any = nn.ModuleList(map(Bridge, antibodies))
+        self.imputer = Imputer(kinds, is_counts)
         self._deferred: tuple[Cells, Tensor, int] | None = None
         self.register_state_dict_pre_hook(_complete_state)
 
@@ -77,11 +71,7 @@ class Factorization(Fitted):
         if self._deferred is None:
             return
         cells, scores, seed = self._deferred
-        terms = self.basis.fit_transform(scores.to(self.loadings), cells, seed)
-        for name, readout in zip(self.names, self.readouts, strict=True):
-            readout.fit(cells.counts[name], terms, self.basis.precision, seed)
-        for bridge in self.bridges:
-            bridge.fit(self.preparation.joint, cells, self.reference, seed)
+        self.imputer.fit(self.preparation.joint, cells, self.reference, scores.to(self.loadings), seed)
         self._deferred = None
 
     def estimate(
@@ -95,17 +85,7 @@ class Factorization(Fitted):
     ) -> np.ndarray:
         """Give cells by some ``features`` of one modality."""
         self.fit_readouts()
-        counts, readout = cells.counts[name], self.readouts[self.names.index(name)]
-        terms = self.basis(scores.to(self.loadings), cells)
-        values = np.empty((len(cells), len(features)), np.float32)
-        for rows in row_blocks(len(cells), 4 * counts.matrix.shape[1]):
-            values[rows] = readout(counts.take(rows), terms[rows], library_size).numpy(force=True)[:, features]
-        for bridge in self.bridges:
-            if bridge.name == name and not counts.measured.all():
-                lacking = cells.take(~counts.measured)
-                predicted = bridge(preparation.joint, lacking, preparation.positions(lacking), library_size)
-                values[~counts.measured] = predicted.numpy(force=True)[:, features]
-        return values
+        return self.imputer.estimate(name, preparation.joint, cells, scores.to(self.loadings), features, library_size)
 
     def reorder_clusters(self, order: Tensor) -> None:
         """Renumber the clusters, so that the new first is ``order[0]``."""

@@ -1,0 +1,87 @@
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mufacet as mf
+from mufacet._scmcs import shards
+from mufacet._scmcs.objective import Objective
+from mufacet._scmcs.shards import Shard
+from mufacet._scmcs.stepper import STEPS_BEFORE_CAPTURE, StepGraph, Stepper
+
+
+@pytest.fixture
+def training():
+    mdata = mf.datasets.simulate(200, n_genes=600, n_peaks=300, n_batches=2)
+    mf.SCMCS.setup_mudata(mdata, batch_key="batch")
+    model = mf.SCMCS(mdata)
+    cells = model.study.sample(200, 0)
+    module, points = model._starting_point(cells, torch.device("cpu"))
+    objective = Objective(module, cells, points)
+    shard = Shard.of(cells, points, module.joint, objective.blocks, 64, 0)
+    return SimpleNamespace(study=model.study, joint=module.joint, objective=objective, shard=shard)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        plain = [
+            a.shape if isinstance(a, torch.Tensor) else a for a in args if isinstance(a, torch.Tensor | float | int)
+        ]
+        self.calls.append((str(function), plain))
+        return function(*args, **(kwargs or {}))
+
+
+def test_every_step_is_the_same_calls_and_reads_nothing_on_the_host(training):
+    """This is what recording a step as a CUDA graph requires."""
+    stepper = Stepper(training.objective, 10, 1e-3)
+    stepper.take_step(training.shard)
+    steps = []
+    for _ in range(3):
+        with Recorder() as recorder:
+            stepper.take_step(training.shard)
+        steps.append(recorder.calls)
+    assert steps[0] == steps[1] == steps[2]
+    names = {name.split(".")[1] for name, _ in steps[0]}
+    assert "lgamma" in names
+    assert not names & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "_unique2", "bincount"}
+
+
+def test_a_graph_takes_each_step_once_and_is_recorded_again_for_a_new_shard(monkeypatch):
+    taken, recording = [], []
+
+    class Graph:
+        def replay(self):
+            taken.append(("replayed", self.shard))
+
+    @contextmanager
+    def record(graph, stream):
+        recording.append(graph)
+        yield
+        graph.shard = taken.pop()[1]
+
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    fakes = {"Stream": lambda: stream, "current_stream": lambda: stream, "stream": nullcontext}
+    for name, fake in {**fakes, "CUDAGraph": Graph, "graph": record}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    step = StepGraph(lambda shard: taken.append(("eager", shard)))
+    for shard in ["a"] * (STEPS_BEFORE_CAPTURE + 2) + ["b"] * 2:
+        step(shard)
+    assert taken == [("eager", "a")] * STEPS_BEFORE_CAPTURE + [("replayed", "a")] * 2 + [("replayed", "b")] * 2
+    assert len(recording) == 2
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_an_epoch_of_shards_holds_every_cell_and_is_kept_only_if_it_fits(training, monkeypatch, resident):
+    monkeypatch.setattr(shards, "RESIDENT_COUNTS", 10**9 if resident else 1)
+    source = shards.stream(training.study, training.joint, training.objective.blocks, 100, 50, 0)
+    first, second, third = next(source), next(source), next(source)
+    seen = torch.cat([first.points, second.points]).flatten(0, 1)
+    np.testing.assert_allclose(seen[:, 0].sort().values, training.shard.points[..., 0].ravel().sort().values, atol=1e-5)
+    assert (third is first) == resident
