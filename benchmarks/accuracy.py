@@ -131,7 +131,8 @@ def main() -> None:
     runs, stem = pd.DataFrame(rows), "accuracy_chosen_number" if args.choose_number else "accuracy"
     for score in ("ARI", "NMI"):
         report(summary(runs, score), args.output, f"{stem}_{score.lower()}", title=f"{score}, {args.seeds} seeds")
-    runs.to_csv(args.output / f"{stem}.csv", index=False, float_format="%.4f")
+    # Cached times come from other runs, and cannot be compared.
+    runs.drop(columns="seconds", errors="ignore").to_csv(args.output / f"{stem}.csv", index=False, float_format="%.4f")
     if runs["ARI"].notna().any():
         box_plots(runs, args.output / f"{stem}.png")
 
