@@ -162,8 +162,8 @@ def _assemble(
         assays = {name: assay.take(kept) for name, assay in assays.items()}
     if len(kept) < data.n_obs:
         logger.warning(
-            "%d of %d cells have no counts in any modality and are left out. They get an embedding of zeros and "
-            "cluster '0' with a confidence of 0.",
+            "%d of %d cells have no counts in any modality and are left out. A model gives such cells an "
+            "embedding of zeros and cluster '0' with a confidence of 0.",
             data.n_obs - len(kept),
             data.n_obs,
         )
