@@ -76,7 +76,7 @@ def factors(
         variance.barh(
             rows - 0.4 + position * height, explained.loc[chosen, modality], height, align="edge", color=color
         )
-    legend(variance, [f"{modality} ({total:.0%} in all)" for modality, total in explained.sum().items()], colors)
+    legend(variance, [f"{modality} ({total:.1%} in all)" for modality, total in explained.sum().items()], colors)
     variance.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
     variance.set(xlabel="Variance explained", ylim=usage.get_ylim())
     for each in axes:
