@@ -68,7 +68,7 @@ class ClusterRule(Fitted):
         sphere = on_sphere((points - self.centre) / self.radius)
         self.sphere_centre = sphere.mean(0)
         sphere -= self.sphere_centre
-        _, groups = kmeans(sphere, min(30, len(points) // 30 + 1), seed=seed, n_iter=8)
+        _, groups = kmeans(sphere, min(40, len(points) // 30 + 1), seed=seed, n_iter=8)
         axes = discriminant_axes(sphere, groups)
         self.axes = axes / _radius(sphere @ axes)
         return torch.stack([sphere, on_sphere(sphere @ self.axes)], dim=1)
@@ -159,7 +159,7 @@ def _grow_tree(views: Tensor, neighbors: Tensor, n_pieces: int, min_pieces: int,
     seeds = _renumbered(nearest_centre(view, kmeans(view[rows], n_seeds, seed=seed, n_iter=3)[0]))
     merges = Groups(views[:, 1:], neighbors, seeds).merges(balanced_affinity)
     pieces = torch.as_tensor(next(labels for labels in merges if labels.max() < n_pieces), device=view.device)[seeds]
-    weights, biases = fit_discriminant(view, pieces, n_iter=4)
+    weights, biases = fit_discriminant(view, pieces, n_iter=6)
     refined = _renumbered(torch.addmm(biases, view, weights).argmax(1))
     if int(refined.max()) + 1 >= min_pieces:
         pieces = refined

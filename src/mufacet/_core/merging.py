@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .kmeans import group_means
 
+LEAK = 0.09
+
 # Takes each pair's contact and squared distance, and the groups' sizes.
 Affinity = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -19,7 +21,9 @@ def balanced_affinity(contact: np.ndarray, distance: np.ndarray, size: np.ndarra
 
 def type_affinity(contact: np.ndarray, distance: np.ndarray, size: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Join groups that touch and lie close, with little regard to size, so that a large type stays whole."""
-    return (contact + 0.01) * (size + other) / (size * other) ** 0.25 / distance
+    # The share of the smaller group's edges that lead into the larger: past LEAK it is only an offshoot.
+    leak = (contact * np.sqrt(np.maximum(size, other) / np.minimum(size, other)) / LEAK) ** 8
+    return (contact + 0.004) * (size + other) / (size * other) ** (1 / 3) / distance * (1 + 4 * leak / (1 + leak))
 
 
 def modularity(edges: np.ndarray, labels: np.ndarray) -> float:

@@ -45,7 +45,7 @@ def discriminant_axes(points: Tensor, labels: Tensor) -> Tensor:
     # Shrinking towards the typical spread keeps faint directions faint.
     whitening = (
         axes
-        / (spread + 0.3 * (spread @ spread) / spread.sum().clamp_min(1e-30) + 1e-6 * between.trace() + 1e-30).sqrt()
+        / (spread + 0.15 * (spread @ spread) / spread.sum().clamp_min(1e-30) + 1e-6 * between.trace() + 1e-30).sqrt()
     )
     separation, rotation = torch.linalg.eigh(whitening.T @ between @ whitening)
     mapping = whitening @ rotation
