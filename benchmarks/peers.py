@@ -4,22 +4,18 @@ Each takes raw counts and gives an embedding or, for WNN, a sparse neighbour gra
 """
 
 import tempfile
-from importlib.metadata import version
 
 import anndata as ad
 import mudata as md
 import numpy as np
 import pandas as pd
 import scanpy as sc
-from packaging.version import Version
 from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.decomposition import TruncatedSVD
 
 N_GENES = 2_000
 N_COMPONENTS = 30
-# Before scanpy 1.12, ingest fails with current pynndescent.
-INGEST_WORKS = Version(version("scanpy")) >= Version("1.12")
 Representation = np.ndarray | sparse.csr_matrix
 
 

@@ -225,7 +225,7 @@ CASES = [
         "tl.transfer_labels",
         lambda b: mf.tl.transfer_labels(b.query, b.results["tl.scmcs"], "cell_type"),
         ("tl.scmcs",),
-        ("sc.tl.ingest", lambda b: peers.ingest(b.log_rna(), b.log_rna(), 0)) if peers.INGEST_WORKS else None,
+        ("sc.tl.ingest", lambda b: peers.ingest(b.log_rna(), b.log_rna(), 0)),
     ),
     Case("tl.select_rank(ranks=[5, 10])", lambda b: mf.tl.select_rank(b.data, ranks=[5, 10], **b.training)),
     Case("tl.informative_features", lambda b: mf.tl.informative_features(b.data), ("tl.scmnmf",)),

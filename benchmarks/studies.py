@@ -111,8 +111,6 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     args = parser.parse_args()
-    if "mapping" in args.tasks and not peers.INGEST_WORKS:
-        parser.error("mapping needs scanpy 1.12, and so Python 3.12; here, use --tasks batches mosaic")
     for task in args.tasks:
         rows = []
         for seed in range(args.seeds):
