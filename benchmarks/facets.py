@@ -88,6 +88,7 @@ def real_sets(arguments: argparse.Namespace) -> None:
             scores["mufacet, no numbers"] = matched_ari(truths, facets(mdata, **common))
             chosen.append((name, seed, str(mdata.uns["facet"]["evidence"]["n_clusters"].tolist())))
             scores["mufacet on PCA"] = matched_ari(truths, facets(mdata, n_clusters=numbers, use_rep="X_pca", **common))
+            scores["mufacet, n_steps=0"] = matched_ari(truths, facets(mdata, n_clusters=numbers, n_steps=0, **common))
             scores["mufacet"] = matched_ari(truths, facets(mdata, n_clusters=numbers, **common))
             if name == "kang_muscat" and seed == 0:
                 markers = mf.tl.explain_facets(mdata, n_top=10)["markers"].query("facet == 'facet_2'")
@@ -105,9 +106,10 @@ def real_sets(arguments: argparse.Namespace) -> None:
             for method, pair in scores.items():
                 rows += [(method, f"{name} {column}", score) for column, score in zip(columns, pair, strict=True)]
 
-    groups = pd.DataFrame(rows, columns=["method", "label", "ari"]).groupby(["method", "label"], sort=False)["ari"]
+    results = pd.DataFrame(rows, columns=["method", "label", "ari"])
     for statistic in ("mean", "min"):
-        table = groups.agg(statistic).unstack(sort=False)
+        table = results.pivot_table("ari", "method", "label", aggfunc=statistic)
+        table = table.loc[results["method"].unique(), results["label"].unique()]
         title = f"Matched ARI, {statistic} of {arguments.seeds} seeds"
         report(table.assign(mean=table.mean(axis=1)), arguments.output, f"facets_{statistic}", title=title)
     table = pd.DataFrame(chosen, columns=["set", "seed", "clusters"]).pivot(index="set", columns="seed")["clusters"]
