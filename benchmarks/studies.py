@@ -28,7 +28,9 @@ def batches(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
             fit(mdata, n_clusters=types.nunique(), batch_key=batch)
             found[key] = mdata.obsm[f"X_{key}"], [mdata.obs[key]]
         components = peers.joined_pca(mdata, seed, "cpu")
-        harmony = harmonypy.run_harmony(components, mdata.obs[[batch]], batch, random_state=seed, verbose=False).Z_corr
+        harmony = harmonypy.run_harmony(
+            components, mdata.obs[[batch]], batch, random_state=seed, verbose=False, ncores=1
+        ).Z_corr
         for key, embedding in {"Harmony": harmony, "PCA, uncorrected": components}.items():
             cuts = peers.clusterings(embedding, types.nunique(), range(seed, seed + 1))
             found[key] = embedding, [by_seed[0] for by_seed in cuts.values()]

@@ -61,10 +61,7 @@ def test_reliability_is_the_squared_correlation_with_a_planted_component():
 
 @pytest.mark.parametrize("noise", ["rna", "atac", "adt"])
 def test_a_modality_without_signal_gets_almost_no_weight(noise):
-    cells = simulated(noise_modalities=[noise])
-    joint = JointReduction({name: name for name in cells.counts})
-    joint.fit_transform(cells, 0)
-    weights = joint.modality_weights()
+    weights = fitted(simulated(noise_modalities=[noise])).modality_weights()
     assert sum(weights.values()) == pytest.approx(1)
     assert weights.pop(noise) < 0.02
     assert min(weights.values()) > 0.05
@@ -77,3 +74,34 @@ def test_scores_from_part_of_the_features_keep_their_scale(kind):
     seen = np.arange(counts.matrix.shape[1]) % 3 > 0
     partial = reduction.transform(replace(counts_of(counts.matrix.toarray() * seen, kind), panels=seen[None]))
     assert np.polyfit(full, partial[:, :2].numpy().ravel(), 1)[0] == pytest.approx(1, abs=0.2)
+
+
+def fitted(cells):
+    joint = JointReduction({name: name for name in cells.counts})
+    joint.fit_transform(cells, 0)
+    return joint
+
+
+@pytest.mark.parametrize("informative", [True, False])
+def test_three_antibodies_count_if_they_mark_types(informative):
+    mdata, rng = mf.datasets.simulate(600, n_genes=300, n_peaks=0, n_states=1), np.random.default_rng(0)
+    types = mdata.obs["cell_type"].cat.codes.to_numpy()
+    marked = (types if informative else rng.permutation(types))[:, None] == np.arange(3)
+    panel = counts_of(rng.poisson(rng.lognormal(3 + 3 * marked, 0.3)), "adt")
+    weight = fitted(Cells.plain({"rna": counts_of(mdata["rna"].X), "adt": panel})).modality_weights()["adt"]
+    assert weight > 0.2 if informative else weight < 0.02
+
+
+def test_rows_that_were_mixed_up_get_a_warning():
+    counts = simulated().counts
+    shuffled = counts["atac"].take(np.random.default_rng(0).permutation(600))
+    with pytest.warns(UserWarning, match="'rna' and 'atac' each have clear structure, but share none"):
+        fitted(Cells.plain({"rna": counts["rna"], "atac": shuffled}))
+
+
+def test_too_few_cells_with_both_modalities_are_refused():
+    counts, cell = simulated().counts, np.arange(600)[:, None]
+    rna = counts_of(counts["rna"].matrix.toarray() * (cell < 305))
+    adt = counts_of(counts["adt"].matrix.toarray() * (cell >= 295), "adt")
+    with pytest.raises(ValueError, match="295 cells lack 'rna', and only 10 have it together"):
+        fitted(Cells.plain({"rna": rna, "adt": adt}))

@@ -64,7 +64,7 @@ def test_the_seed_alone_decides_and_global_random_state_is_left_alone():
         return mdata.obsm["X_scmcs"]
 
     first = run(0, 1)
-    np.testing.assert_array_equal(first, run(0, 2))
+    np.testing.assert_array_equal(first, run(np.int64(0), 2))
     assert not np.allclose(first, run(1, 1))
 
 

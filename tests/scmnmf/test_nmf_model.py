@@ -206,7 +206,7 @@ def test_an_antibody_outside_one_batchs_panel_is_not_taken_for_zero(simulate, fi
     truth, lacks = mdata["adt"].X.toarray(), (mdata.obs["batch"].cat.codes == 0).to_numpy()
     mdata["adt"].X = np.where(lacks[:, None] & (np.arange(12) < 4), 0, truth)
     predicted = fit(mdata, batch_key="batch").get_imputed("adt").to_numpy()[lacks, :4]
-    np.testing.assert_allclose(predicted.mean(0), truth[lacks, :4].mean(0), rtol=0.5)
+    np.testing.assert_allclose(predicted.mean(0), truth[lacks, :4].mean(0), rtol=0.25)
 
 
 def test_estimates_are_on_the_scale_of_the_counts(fitted):

@@ -105,7 +105,7 @@ class ClusterRule(Fitted):
 
 @dataclass(frozen=True)
 class Cut:
-    """Clusters, 0 the largest, with each cell's confidence, the evidence for their number, and the rule for new cells."""
+    """Clusters, 0 the largest, with each cell's confidence, the evidence for their number and a rule for new cells."""
 
     labels: np.ndarray
     confidence: np.ndarray

@@ -13,7 +13,7 @@ def overlaps(first: np.ndarray, second: np.ndarray, weights: np.ndarray | None =
 
 
 def cluster_stability(runs: list[np.ndarray], weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Give, for each pair of runs, a cluster's Jaccard index with its best match: the mean over cells and over clusters."""
+    """Give each pair of runs' Jaccard index of a cluster with its best match, as means over cells and over clusters."""
     by_cell, by_cluster = [], []
     for first, second in combinations(runs, 2):
         table = overlaps(first, second, weights)

@@ -1,12 +1,14 @@
 """All modalities' components side by side: weighted by their signal, complete, and free of batch effects."""
 
 from copy import deepcopy
+from itertools import permutations
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .agreement import N_PREDICTORS, check_donors, predictable_share, warn_if_unrelated
 from .batch_correction import BatchCorrection
 from .cells import Cells, Kind
 from .fitted import Fitted
@@ -15,6 +17,7 @@ from .reduction import Reduction
 
 N_DONORS = 4_096
 N_NEIGHBOURS = 10
+SMALL_PANEL = 12
 RELIABILITY_FLOOR = 0.05
 # An antibody panel is chosen to tell types apart, so it packs them into few components.
 WORTH = {"adt": 4}
@@ -73,7 +76,11 @@ class JointReduction(Fitted):
 
     def fit_uncorrected(self, cells: Cells, seed: int, shares: dict[str, float] | None = None) -> Tensor:
         """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them."""
+        measured = self._measured(cells)
+        check_donors(self.names, measured)
         scores = [reduction.fit_transform(cells.counts[name], seed) for name, reduction in self.reductions.items()]
+        self._vouch_for_small_panels(scores, measured)
+        warn_if_unrelated(self.names, scores, [part.reliability for part in self.reductions.values()], measured)
         variances = torch.cat(
             [
                 component_weights(reduction, cells.counts[name].kind, shares[name] if shares else None)
@@ -81,7 +88,7 @@ class JointReduction(Fitted):
             ]
         )
         self.weights = (variances / variances.sum()).sqrt()
-        points, measured = torch.cat(scores, dim=1) * self.weights, self._measured(cells)
+        points = torch.cat(scores, dim=1) * self.weights
         if len(self.names) > 1:
             order = np.random.default_rng(seed).permutation(len(cells))
             patterns = measured[order] @ 2.0 ** np.arange(len(self.names))
@@ -109,6 +116,15 @@ class JointReduction(Fitted):
         copy = deepcopy(self)
         copy.correction = self.correction.adapted(self.uncorrected(cells), groups, cells.n_levels, covariates)
         return copy
+
+    def _vouch_for_small_panels(self, scores: list[Tensor], measured: np.ndarray) -> None:
+        """Count as signal what another modality predicts: a few markers of different types look like noise alone."""
+        reductions = list(self.reductions.values())
+        for own, other in permutations(range(len(scores)), 2):
+            both, reduction = measured[:, own] & measured[:, other], reductions[own]
+            if len(reduction.mean) <= SMALL_PANEL and both.sum() > 2 * N_PREDICTORS:
+                shared = predictable_share(scores[own][both], scores[other][both]).to(reduction.reliability)
+                reduction.reliability = reduction.reliability.maximum(shared)
 
     def _design(self, cells: Cells) -> tuple[Tensor, Tensor]:
         device = self.weights.device

@@ -103,7 +103,7 @@ class SCMCS(MultiomeModel):
             by_modality("likelihood_weights", likelihood_weights, study),
             modality_shares(modality_weights, study),
         )
-        self.init_params_ = {"n_clusters": n_clusters, **asdict(settings), "random_state": random_state}
+        self.init_params_ = {"n_clusters": n_clusters, **asdict(settings), "random_state": int(random_state)}
         self._model_summary_string = f"n_latent: {n_latent}, n_clusters: {n_clusters or 'from the data'}"
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
