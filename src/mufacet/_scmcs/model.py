@@ -67,6 +67,8 @@ class SCMCS(MultiomeModel):
     ((200, 40), (200, 20))
     """
 
+    history_: dict[str, pd.DataFrame]
+    is_trained_: bool
     _module_cls = SCMCSModule
     _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_", "evidence_")
 
@@ -160,7 +162,9 @@ class SCMCS(MultiomeModel):
         with _seeded(seed, device):
             module, points = self._starting_point(cells, device)
             plan = TrainingPlan(Objective(module, cells, points), module.joint, study, (cells, points), schedule, seed)
-            trainer = plan.fit(device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs})
+            trainer = plan.fit(
+                points.device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs}
+            )
         module.fix_bank(points, batch_size, seed)
         embedding = module.embed(points)
         if not embedding.isfinite().all():
