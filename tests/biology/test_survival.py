@@ -98,3 +98,13 @@ def test_results_survive_saving(cells, cohort, tmp_path):
         pd.testing.assert_frame_equal(
             stored[key][part], cells.uns[key][part], check_dtype=False, check_categorical=False
         )
+
+
+@pytest.mark.parametrize("named", [{"time_key": "PFS_MONTHS"}, {"event_key": "PFS_STATUS"}])
+def test_two_endpoints_are_not_mixed(cells, cohort, named):
+    both = cohort.rename(columns={"time": "PFS_MONTHS", "event": "PFS_STATUS"}).assign(OS_MONTHS=90, OS_STATUS=1)
+    with pytest.raises(ValueError, match="different endpoints"):
+        mf.tl.survival(cells, both, genes=GENES, **named)
+    table = mf.tl.survival(cells, both, genes=GENES, time_key="PFS_MONTHS", event_key="PFS_STATUS")
+    plain = cohort.rename(columns={"time": "months"})
+    pd.testing.assert_frame_equal(table, mf.tl.survival(cells, plain, genes=GENES, time_key="months"))

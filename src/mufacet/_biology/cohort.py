@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .._data.log import logger
-from .tables import Table, column, examples, match_names, numbers, read_table, refuse, words
+from .tables import Table, column, examples, match_names, numbers, read_table, refuse, simplified, words
 
 _TIMES = ["time", "os_time", "os_months", "os_days", "survival_time", "duration"]
 _EVENTS = ["event", "os_status", "os_event", "os", "vital_status", "status"]
@@ -31,6 +31,7 @@ def read_cohort(
     patients = read_table(table)
     times = column(patients, [time_key] if time_key else _TIMES, "Name it with `time_key=`.")
     events = column(patients, [event_key] if event_key else _EVENTS, "Name it with `event_key=`.")
+    _check_one_endpoint(str(times.name), str(events.name), n_named=bool(time_key) + bool(event_key))
     time = numbers(times)
     refuse(times, (time < 0) | np.isinf(time), "Follow-up times must be finite and not negative.")
     # cBioPortal writes "1:DECEASED".
@@ -48,6 +49,17 @@ def read_cohort(
     if not known.all():
         logger.warning("Leaving out %d of %d patients who lack a time, event or expression.", sum(~known), len(known))
     return Cohort(time[known], event[known], values[known], str(times.name))
+
+
+def _check_one_endpoint(time: str, event: str, *, n_named: int) -> None:
+    """Refuse to complete a named column, perhaps of progression, with a usual one, which is most often of death."""
+    usual = {simplified(name) for name in _TIMES + _EVENTS}
+    names = {simplified(time), simplified(event)}
+    if n_named == 1 and not names <= usual and not names & {"time", "event"}:
+        raise ValueError(
+            f"The times in {time!r} and the events in {event!r} may be of different endpoints. "
+            "Name both columns, with `time_key=` and `event_key=`."
+        )
 
 
 def _gene_columns(table: pd.DataFrame, genes: pd.Index) -> pd.DataFrame:
