@@ -31,13 +31,14 @@ def peaks(make_mudata):
     "text",
     [
         BED,
+        BED.replace("\t0\t+", "\t+").replace("\t0\t-", "\t-"),
         "track name=genes\n" + BED,
         "chrom\tstart\tend\tgene\tscore\tstrand\n" + BED,
         gtf("gene", 'gene_id "ID{0}"; gene_name "{0}";'),
         gtf("exon", 'gene_id "{0}"; transcript_id "T{0}";'),
         gtf("gene", "ID=gene:1;Name={0};gene_id=ID{0}"),
     ],
-    ids=["bed", "track", "header", "ensembl", "ucsc", "gff3"],
+    ids=["bed", "no-score", "track", "header", "ensembl", "ucsc", "gff3"],
 )
 def test_annotations_as_users_save_them(peaks, saved, text):
     assert activity_of(peaks, saved(text)) == ACTIVITY
@@ -121,3 +122,9 @@ def test_correlations_equal_numpys_in_any_chunks(regulated, monkeypatch):
     expected = [np.corrcoef(np.log1p(rna[row.gene]), atac[row.peak])[0, 1] for row in table.itertuples()]
     np.testing.assert_allclose(table["correlation"], expected, atol=1e-5)
     assert table["distance"].abs().max() == 20_250
+
+
+def test_asked_genes_that_are_left_out_are_named(peaks, tmp_path, caplog):
+    (tmp_path / "genes.bed").write_text(BED)
+    assert list(activity_of(peaks, tmp_path / "genes.bed", genes=["a", "TYPO"])) == ["A"]
+    assert "1 genes with no annotation or no peak: ['TYPO']" in caplog.text

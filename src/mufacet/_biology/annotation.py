@@ -63,7 +63,9 @@ def _read_file(file: File) -> pd.DataFrame:
         if len(fields) >= 4 and fields[1].isdigit():
             rows = {number: _fields(line, sep)[:6] for number, line in records}
             table = pd.DataFrame(rows.values(), index=list(rows))
-            return table.set_axis(["chromosome", "start", "end", "name", "score", "strand"][: table.shape[1]], axis=1)
+            # Gene lists are often written with the strand straight after the name, where BED has a score.
+            last = ["strand", "other"] if 4 in table and table[4].isin(["+", "-"]).any() else ["score", "strand"]
+            return table.set_axis(["chromosome", "start", "end", "name", *last][: table.shape[1]], axis=1)
     if not any(field.casefold().endswith("start") for field in fields):
         raise ValueError(
             f"Line {number} of {Path(file).name}, {first.strip()[:80]!r}, is not GTF (9 fields separated by tabs), "

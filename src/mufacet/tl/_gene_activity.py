@@ -12,7 +12,7 @@ from .._biology.selection import source_of
 from .._biology.tables import Table, examples, match_names
 from .._data.counts import find_counts
 from .._data.limits import require_memory
-from .._data.log import timed
+from .._data.log import logger, timed
 from .._data.lookup import Data, as_list, in_memory
 from .._data.matrices import BYTES_PER_VALUE, RowReader
 from .._data.results import storable
@@ -74,6 +74,9 @@ def gene_activity(
         before, after = (np.where(loci["reverse"], *x) for x in ((downstream, upstream), (upstream, downstream)))
         locus, peak = overlaps(loci.assign(start=loci["start"] - before, end=loci["end"] + after), peaks)
         gene, names = pd.factorize(loci["gene"].to_numpy()[locus])
+        absent = np.array(as_list(genes))[match_names(as_list(genes), names) < 0]
+        if len(absent):
+            logger.warning("Leaving out %d genes with no annotation or no peak: %s.", len(absent), examples(absent))
         # A peak counts once for a gene, however many of its transcripts it touches.
         weights = csr_matrix((np.ones(len(gene), np.float32), (peak, gene)), shape=(len(peaks), len(names))).sign()
 
