@@ -64,3 +64,22 @@ def test_unusable_sets_name_the_cause(cells, tmp_path, content, message):
     (tmp_path / "sets.gmt").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         mf.tl.enrichment(cells, tmp_path / "sets.gmt", genes=cells["rna"].var_names[:5])
+
+
+def test_falls_are_not_pooled_with_rises(cells):
+    table = mf.tl.markers(cells, "state", modalities=["rna"], max_pvalue_adj=1, min_log2_fold_change=None)
+    own = table[table["group"] == table["group"].iloc[0]]
+    rises, falls = own.query("log2_fold_change > 0"), own.query("log2_fold_change < 0")
+    sets = {"up": rises["feature"], "down": falls["feature"]}
+    assert list(mf.tl.enrichment(cells, sets, genes=own)["term"]) == ["up"]
+    assert list(mf.tl.enrichment(cells, sets, genes=falls)["term"]) == ["down"]
+
+
+def test_modules_are_lists_of_genes_but_a_model_is_not(cells):
+    names = cells["rna"].var_names[:3]
+    mf.tl.interaction_modules(cells, pd.DataFrame({"from": names, "to": np.roll(names, 1)}), genes=names)
+    table = mf.tl.enrichment(cells, {"complex": names}, genes="interaction_modules")
+    assert table[["group", "overlap"]].to_numpy().tolist() == [["0", 3]]
+    cells.uns["scmnmf"] = {"params": {}}
+    with pytest.raises(ValueError, match="informative_features"):
+        mf.tl.enrichment(cells, {"complex": names}, genes="scmnmf")

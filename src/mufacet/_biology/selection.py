@@ -87,7 +87,13 @@ def gene_lists(data: Data, genes: Genes, modality: str | None, n_top: int | None
     if isinstance(genes, str):
         if genes not in data.uns and any(genes in source.var.index for source in find_sources(data).values()):
             return {"genes": pd.Index([genes])}
-        genes = get_result(data, genes, "tl.markers").get("table", pd.DataFrame())
+        result = get_result(data, genes, "tl.markers")
+        if "table" not in result:
+            raise ValueError(
+                f"uns[{genes!r}] is not a list of genes. Pass the table of tl.markers or tl.informative_features, "
+                "or the 'markers' of tl.explain_facets."
+            )
+        genes = result["table"]
     if isinstance(genes, pd.DataFrame):
         lists = _table_lists(data, genes, modality, n_top)
     else:
@@ -99,15 +105,19 @@ def gene_lists(data: Data, genes: Genes, modality: str | None, n_top: int | None
 
 
 def _table_lists(data: Data, table: pd.DataFrame, modality: str | None, n_top: int | None) -> dict:
-    if "feature" not in table.columns:
-        raise ValueError(f"A table of genes needs a column 'feature'; this one has {listing(table.columns)}.")
+    column = next((name for name in ("feature", "gene") if name in table.columns), None)
+    if column is None:
+        raise ValueError(f"A table of genes needs a column 'feature' or 'gene'; this one has {listing(table.columns)}.")
+    # Pooled with the rises, the falls would credit a group with the very programs that it lacks.
+    if "log2_fold_change" in table.columns and (table["log2_fold_change"] > 0).any():
+        table = table[table["log2_fold_change"] > 0]
     if "modality" in table.columns:
         table = table[table["modality"] == source_of(data, "rna", modality).name]
-    groups = find_column(table, ["group", "factor", "cluster"])
+    groups = find_column(table, ["group", "factor", "cluster", "module"])
     labels = np.full(len(table), "genes") if groups is None else groups.astype(str).to_numpy()
     if "facet" in table.columns:
         labels = (table["facet"].astype(str) + " " + labels).to_numpy()
-    return {key: names.iloc[:n_top] for key, names in table["feature"].groupby(labels, sort=False)}
+    return {key: names.iloc[:n_top] for key, names in table[column].groupby(labels, sort=False)}
 
 
 def pooled(lists: Mapping[str, pd.Index]) -> pd.Index:
