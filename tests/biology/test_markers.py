@@ -144,3 +144,12 @@ def test_textbook_markers_lead_on_real_data(shared_data, name):
     names = (table["modality"] + ":" + table["feature"]).str.removeprefix("rna:")
     for group, expected in TEXTBOOK[name].items():
         assert set(expected.split()) <= set(names[table["group"] == group]), group
+
+
+def test_groups_that_cannot_be_tested_are_named(cells, caplog):
+    first = cells.obs["cell_type"].cat.categories[0]
+    cells.obs["partial"] = cells.obs["state"].where(cells.obs["cell_type"] != first)
+    mf.tl.markers(cells, "cell_type", within="state")
+    assert "Not testing" not in caplog.text
+    assert first not in set(mf.tl.markers(cells, "cell_type", within="partial")["group"])
+    assert f"Not testing the groups {first!r} of" in caplog.text

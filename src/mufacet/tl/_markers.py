@@ -9,7 +9,7 @@ from .._biology.markers import Comparison, marker_table
 from .._biology.results import check_key, store
 from .._biology.selection import categories
 from .._data.counts import Layer
-from .._data.log import listing, timed
+from .._data.log import listing, logger, timed
 from .._data.lookup import Data, as_list
 from .._data.reading import read_study
 from .._data.sources import Modalities, choose_sources
@@ -83,7 +83,7 @@ def markers(
     _refuse_estimates(data, layer)
     groups = categories(data, groupby)
     strata = _strata(data, as_list(within))
-    _check_comparable(groups.codes, strata, groupby, as_list(within))
+    _check_comparable(groups, strata, groupby, as_list(within))
     sources = [] if effect_layer is None else choose_sources(data, modalities, any_kind=False)
     for source in sources:
         layer_reader(source, str(effect_layer))
@@ -134,8 +134,19 @@ def _strata(data: Data, keys: list[str]) -> np.ndarray:
     return strata
 
 
-def _check_comparable(groups: np.ndarray, strata: np.ndarray, groupby: str, within: list[str]) -> None:
-    pairs = pd.DataFrame({"stratum": strata, "group": groups})[(groups >= 0) & (strata >= 0)].drop_duplicates()
-    if not pairs["stratum"].duplicated().any():
-        where = f" within each value of {listing(within)}" if within else ""
+def _check_comparable(groups: pd.Categorical, strata: np.ndarray, groupby: str, within: list[str]) -> None:
+    cells = pd.DataFrame({"stratum": strata, "group": groups.codes})
+    sizes = cells[(cells >= 0).all(axis=1)].value_counts()
+    others = sizes.groupby("stratum").transform("sum") - sizes
+    where = f" within each value of {listing(within)}" if within else ""
+    if not others.any():
         raise ValueError(f"obs[{groupby!r}] has only one group{where}, so there is nothing to compare it with.")
+    tested = sizes.index.get_level_values("group")[(sizes > 1) & (others > 1)]
+    untested = groups.categories[np.setdiff1d(groups.codes, [-1, *tested])]
+    if len(untested):
+        logger.warning(
+            "Not testing the groups %s of obs[%r]: a test needs two cells in the group and two outside it%s.",
+            listing(untested),
+            groupby,
+            where and f", with the same value of {listing(within)} and none missing",
+        )
