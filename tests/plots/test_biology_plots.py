@@ -157,3 +157,11 @@ def test_a_missing_result_names_the_call_to_run(name, remedy):
     with pytest.raises((KeyError, ValueError), match=remedy):
         getattr(mf.pl, name)(mf.datasets.simulate(50))
     assert not plt.get_fignums()
+
+
+def test_facets_are_drawn_on_the_embedding_that_they_were_found_in():
+    mdata = mf.datasets.simulate(60, n_genes=20, n_peaks=0, n_proteins=0)
+    mdata.obs["facet_1"], mdata.obs["facet_2"] = mdata.obs["cell_type"], mdata.obs["state"]
+    mdata.obsm["X_pca"], mdata.obsm["X_facet_1"] = np.random.default_rng(0).normal(size=(2, 60, 2))
+    mdata.uns["facet"] = {"params": {"use_rep": "X_pca"}}
+    assert [ax.get_xlabel() for ax in mf.pl.clusterings(mdata, show=False)] == ["X_pca", "X_pca"]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .. import _keys
-from .._data.lookup import Data, get_embedding
+from .._data.lookup import Data, facet_columns, get_embedding
 from ._scatter import MAX_POINTS, drawn_cells
 from ._text import label
 
@@ -29,7 +29,12 @@ def shared_basis(data: Data, basis: str | None, preferred: str = _keys.SCMCS) ->
     """Name the ``obsm`` entry to draw: the given one, else scanpy's UMAP, else a model's embedding."""
     if basis is not None:
         return basis if basis in data.obsm or basis.startswith("X_") else f"X_{basis}"
-    usual = [_keys.embedding(key) for key in ("umap", _keys.SCMCS, _keys.SCMNMF, preferred)]
+    usual = [_keys.embedding(key) for key in ("umap", _keys.SCMCS, _keys.SCMNMF)]
+    # A facet's own subspace hides the other facets, so the embedding that they were found in comes before it.
+    stem = preferred.rpartition("_")[0]
+    if preferred in facet_columns(data, stem):
+        usual.append(str(data.uns.get(stem, {}).get("params", {}).get("use_rep")))
+    usual.append(_keys.embedding(preferred))
     return next((key for key in usual if key in data.obsm), usual[1])
 
 
