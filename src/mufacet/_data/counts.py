@@ -39,6 +39,15 @@ class Found:
         """The matrix as a message names it."""
         return {X: "X", RAW: "raw"}.get(self.slot, f"layers[{self.slot!r}]")
 
+    @property
+    def logged(self) -> bool | None:
+        """Whether normalised values are logarithms, or ``None`` where that is not evident."""
+        largest = np.nanmax(self.probe.data, initial=0)
+        if self.values is Values.DEPTH_NORMALISED or largest > LARGEST_LOGARITHM:
+            return False
+        # Small fractions are nearly their own log1p, so they pass for either.
+        return True if self.values is Values.LOGGED and largest > 1 else None
+
 
 def slots_named(sources: list[Source], layer: Layer) -> dict[str, str | None]:
     """Give the slot that ``layer`` names for each modality, or ``None`` where it is to be found."""
@@ -100,6 +109,21 @@ def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
         else "Put the raw counts in X or in layers['counts'], or name the matrix that holds them with `layer=`."
     )
     raise ValueError(f"Found no {need[wanted]} in modality {source.name!r}: {held}. {fix}")
+
+
+def check_same_scale(source: Source, found: Found, logged: bool | None) -> None:
+    """Refuse a query that is clearly logged where the training data clearly was not, or the reverse."""
+    if logged is None or found.logged in (None, logged):
+        return
+    trained, held, fix = (
+        ("log-normalised values", "values that were not logged", "Apply sc.pp.log1p, as for the training data")
+        if logged
+        else ("values that were not logged", "log-normalised values", "Normalise the counts without sc.pp.log1p")
+    )
+    raise ValueError(
+        f"The model was trained on {trained}, but {found.place} of modality {source.name!r} holds {held}. "
+        f"{fix}, or name a matrix of such values with `layer=`."
+    )
 
 
 def _accept_named(source: Source, found: Found, wanted: Wanted) -> Found:

@@ -13,10 +13,19 @@ from .lookup import as_list
 from .study import Study
 
 
-def check_library_size(library_size: float | None) -> None:
-    """Refuse a total that cells cannot be scaled to."""
-    if library_size is not None and not 0 < library_size < math.inf:
+def check_library_size(library_size: float | None, study: Study, modalities: list[str]) -> None:
+    """Refuse a total that the cells of some modalities cannot be scaled to."""
+    if library_size is None:
+        return
+    if not 0 < library_size < math.inf:
         raise ValueError(f"library_size must be a positive number, not {library_size!r}.")
+    if normalised := [name for name in modalities if not study.is_counts[name]]:
+        raise ValueError(
+            f"library_size scales counts, but the model was trained on normalised values of {listing(normalised)}, "
+            "and estimates them on that scale. Leave out library_size, or ask only for modalities of counts."
+        )
+    if all(study.kinds[name] == "atac" for name in modalities):
+        raise ValueError("library_size scales RNA and protein counts; ATAC is given as probabilities. Leave it out.")
 
 
 def table_columns(study: Study, modality: str, features: str | Sequence[str] | None) -> np.ndarray:

@@ -11,10 +11,11 @@ import pandas as pd
 from .. import _keys
 from .._core.devices import resolve_device
 from .counts import Layer
+from .following import follow
 from .imputation import check_library_size, estimate_table, table_columns
 from .log import listing
-from .lookup import Data, as_list, find_obs_column
-from .persistence import load_model, save_model
+from .lookup import Data, as_list, facet_keys, find_obs_column
+from .persistence import copy_model, load_model, pickled_state, restore_pickled, save_model
 from .reading import read_query, read_study
 from .reference import N_NEIGHBORS, Reference
 from .results import as_clustering
@@ -37,6 +38,9 @@ class MultiomeModel(ManagerlessModel):
     # The counts of ``adata``; the same again if that is the training data.
     _study: Study | None
     _training_study: Study | None
+
+    __getstate__, __setstate__ = pickled_state, restore_pickled
+    __copy__ = __deepcopy__ = copy_model
 
     def __init__(self, mdata: Data) -> None:
         arguments, study = claim_setup(type(self).__name__, mdata)
@@ -216,9 +220,9 @@ class MultiomeModel(ManagerlessModel):
         Cells by features: expected counts for RNA and ADT, and the probability of a fragment for ATAC.
         """
         self._require_trained()
-        check_library_size(library_size)
         study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         name = study.resolve(modality)
+        check_library_size(library_size, study, [name])
         columns = table_columns(study, name, features)
         return estimate_table(
             study, study.var_names[name][columns], self._estimator(study, name, columns, library_size)
@@ -326,11 +330,11 @@ class MultiomeModel(ManagerlessModel):
         """Align data to the model. Its own object is not read again, as it may since have been normalised in place."""
         if mdata is None:
             mdata = self._adata
-        given = {"modalities": modalities, "layer": layer, "batch_key": batch_key}
+        given: dict[str, Any] = {"modalities": modalities, "layer": layer, "batch_key": batch_key}
         as_set_up = all(value is None or _same(value, self.get_setup_arg(name)) for name, value in given.items())
-        if mdata is self._adata and self.study.describes(mdata) and as_set_up:
-            return self.study
-        return read_query(mdata, self.schema, modalities=modalities, layer=layer, batch_key=batch_key)
+        if mdata is self._adata and (as_set_up or mdata is None):
+            return follow(mdata, self.study, lambda: read_query(mdata, self.schema, **given))
+        return read_query(mdata, self.schema, **given)
 
     def _fingerprint(self) -> str:
         return self._saved_fingerprint or self.study.fingerprint
@@ -341,8 +345,10 @@ class MultiomeModel(ManagerlessModel):
         if self._training_study is not None:
             data = self._adata
             live = [c for c in wanted if c not in reference.voters or find_obs_column(data, c) is not None]
-            study = self._training_study.within(data)
-            reference = reference.updated(Reference.gather(data, study, self._embed, live, _keys.embedding(self.key_)))
+            use_rep = _keys.embedding(self.key_)
+            if live or facet_keys(data, use_rep):
+                study = self._training_study.within(data)
+                reference = reference.updated(Reference.gather(data, study, self._embed, live, use_rep))
         if missing := [column for column in wanted if column not in reference.voters]:
             raise KeyError(
                 f"This model was loaded without its training data, and holds no labels {listing(missing)} (it has "

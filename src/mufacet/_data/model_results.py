@@ -9,7 +9,8 @@ import pandas as pd
 from .. import _keys
 from .lookup import Data, facet_columns, facet_keys
 from .model import MultiomeModel
-from .reference import Reference
+from .options import settings_of
+from .reference import Reference, holds_embedding
 from .results import as_clustering, drop_facets, drop_result, write_clustering, write_embedding, write_uns
 from .study import Study
 
@@ -20,7 +21,6 @@ def write_model_results(
     study: Study,
     *,
     key_added: str,
-    params: Mapping[str, Any],
     mapped: bool,
     embedding: np.ndarray | None = None,
     extra: Mapping[str, Any] | None = None,
@@ -33,13 +33,15 @@ def write_model_results(
     embedding = model._embed(study) if embedding is None else embedding
     codes, confidence = model._assign(study, embedding)
     clusters = as_clustering(study.to_user_order(codes), getattr(model, "n_clusters", None))
-    # Mapping the training data gives the embedding that its facets were found in, so they still hold.
-    keep_facets = mapped and study is model._training_study and bool(facet_keys(data, _keys.embedding(model.key_)))
+    # Where mapping the training data gives the embedding that its facets were found in, they still hold.
+    use_rep, is_training_data = _keys.embedding(model.key_), data is model.adata and model._training_study is not None
+    has_facets = mapped and is_training_data and bool(facet_keys(data, use_rep))
+    keep_facets = has_facets and holds_embedding(data, use_rep, study, model._embed)
     reference = model._reference([]) if mapped and not keep_facets else Reference()
     votes = {column: reference.transfer(column, study, embedding) for column in reference.voters}
     history = model.history_
     result = {
-        "params": params,
+        "params": {**settings_of(model), "mapped": mapped},
         "n_clusters": len(clusters.categories),
         "history": pd.concat(history.values(), axis=1) if isinstance(history, Mapping) and history else history,
         "coverage": study.coverage if mapped else None,

@@ -10,6 +10,15 @@ from .schema import Features
 _EXPECTED_CELLS = 10
 # A query may be a single cell type, so there the antibody must also be one that nearly any cell shows.
 _UBIQUITOUS = 0.75
+# A gene or peak is a witness for a batch if this many cells show it elsewhere, and as many should here.
+_WITNESS_CELLS = 30
+# For a query, "elsewhere" is a sample of the reference, of which this share must show it.
+_WITNESS_DETECTION = 0.05
+# A batch was filled with zeros if at least this share and this number of its witnesses are zero throughout ...
+_FILLED_SHARE = 0.05
+_FILLED_FEATURES = 10
+# ... and they are this many times those under a tenth of their expectation: biology leaves many nearly silent too.
+_ZERO_TO_FAINT = 4
 
 
 def measured_features(scan: Scan, batches: list[str], known: Features | None) -> np.ndarray:
@@ -23,7 +32,15 @@ def measured_features(scan: Scan, batches: list[str], known: Features | None) ->
         for row, batch in enumerate(batches):
             if known is not None:
                 suspect[row, known.unmeasured.get(batch, [])] = True
-        lacking |= suspect & scan.all_zero()
+        lacking |= suspect & (scan.detected_by_batch == 0)
+    elif scan.by_batch:
+        total = scan.detected_by_batch.sum(axis=0)
+        for row, (batch, detected) in enumerate(zip(batches, scan.detected_by_batch, strict=True)):
+            if known is not None and batch in known.unmeasured:
+                lacking[row, known.unmeasured[batch]] |= detected[known.unmeasured[batch]] == 0
+            elsewhere = total - detected if known is None else known.detection
+            common = elsewhere >= (_WITNESS_CELLS if known is None else _WITNESS_DETECTION)
+            lacking[row] |= zero_filled(detected, elsewhere * (scan.stored_features & ~lacking[row]), common)
     lacking &= scan.stored_features & (scan.batch_sizes() > 0)[:, None]
     if lacking.any():
         logger.info(
@@ -32,6 +49,26 @@ def measured_features(scan: Scan, batches: list[str], known: Features | None) ->
             lacking.any(axis=0).sum(),
         )
     return ~lacking & scan.stored_features
+
+
+def zero_filled(detected: np.ndarray, elsewhere: np.ndarray, common: np.ndarray) -> np.ndarray:
+    """Mark the genes or peaks that an outer join filled with zeros in a batch.
+
+    ``detected`` counts the batch's cells with each feature. ``elsewhere`` is proportional to that count in other cells,
+    and is well estimated for the ``common`` features.
+    """
+    zero = detected == 0
+    # Scaling by the features that the batch does have allows for its size and its depth.
+    shared = ~zero & (elsewhere > 0)
+    expected = elsewhere * (detected[shared].sum() / elsewhere[shared].sum() if shared.any() else 0)
+    witnesses = common & (expected >= _WITNESS_CELLS)
+    n_zero = np.count_nonzero(witnesses & zero)
+    n_faint = np.count_nonzero(witnesses & ~zero & (detected < expected / 10))
+    if n_zero < max(_FILLED_FEATURES, _FILLED_SHARE * witnesses.sum(), _ZERO_TO_FAINT * n_faint):
+        return np.zeros_like(zero)
+    # A rarer feature goes with them if filling explains its zeros better than chance does.
+    share = n_zero / witnesses.sum()
+    return zero & (expected > 0) & (share > (1 - share) * np.exp(-expected))
 
 
 def panels_of(scan: Scan, measured: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

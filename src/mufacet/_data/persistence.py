@@ -1,7 +1,9 @@
 """What a saved model holds, and how it becomes a model again."""
 
 import os
-from typing import TYPE_CHECKING, TypeVar
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import anndata
 import mudata
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="MultiomeModel")
 
 _DATA_FILES = {"mdata.h5mu": mudata.read_h5mu, "adata.h5ad": anndata.read_h5ad}
+_DATA_ATTRIBUTES = ("_adata", "_study", "_training_study")
 
 
 def save_model(model: "MultiomeModel", reference: Reference, folder: ModelFolder, data: Data | None) -> None:
@@ -79,6 +82,30 @@ def load_model(cls: type[Model], folder: ModelFolder, data: Data | None) -> Mode
     if data is not None:
         model.adata = data
     return model
+
+
+def pickled_state(model: "MultiomeModel") -> tuple[dict[str, Any], list[str]]:
+    """Give what a saved model holds, and the names of its caches. Not every MuData survives pickling, so none goes."""
+    caches = [name for name, value in vars(model).items() if isinstance(value, WeakKeyDictionary)]
+    state = vars(model) | dict.fromkeys([*_DATA_ATTRIBUTES, *caches])
+    state["_saved_fingerprint"] = model._fingerprint()
+    if model.is_trained_:
+        state["_saved_reference"] = model._reference(None)
+    return state, caches
+
+
+def restore_pickled(model: "MultiomeModel", pickled: tuple[dict[str, Any], list[str]]) -> None:
+    """Fill in an empty model, which is then like one loaded without data."""
+    state, caches = pickled
+    model.__dict__.update(state | {name: WeakKeyDictionary() for name in caches})
+
+
+def copy_model(model: Model, memo: dict[int, Any] | None = None) -> Model:
+    """Give a model with its own learned state, on the same data."""
+    twin = type(model).__new__(type(model))
+    data = {name: getattr(model, name) for name in _DATA_ATTRIBUTES}
+    twin.__dict__.update(deepcopy(vars(model) | dict.fromkeys(data), memo) | data)
+    return twin
 
 
 def _part(tensors: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from .assay import Assay, Place, scan_values, streamed_modalities
 from .barcodes import pair_cells
-from .counts import Found, Layer, Wanted, find_counts, slot_of, slots_named
+from .counts import Found, Layer, Wanted, check_same_scale, find_counts, slot_of, slots_named
 from .design import Columns, Design
 from .log import listing, logger
 from .lookup import Data, as_list
@@ -58,7 +58,7 @@ def read_study(
 
     assays, features = {}, {}
     for name, (assay, scan, measured) in _read_assays(inputs, rows, batch).items():
-        source = inputs[name].source
+        source, found = inputs[name].source, inputs[name].found
         if not scan.has_counts.any():
             raise ValueError(f"Modality {name!r} has only zeros. Pass its counts, or leave it out with `modalities=`.")
         lacking = zip(batch.categories, ~measured, strict=True)
@@ -68,10 +68,11 @@ def read_study(
             names=source.var.index.copy(deep=True),
             ids=feature_ids(source.var),
             slot=slots[name],
-            is_counts=inputs[name].found.values.are_counts,
+            is_counts=found.values.are_counts,
             preferred=preferred[name],
             detection=scan.detection().round(6),
             unmeasured={level: np.flatnonzero(lacks).tolist() for level, lacks in lacking if lacks.any()},
+            logged=None if found.values.are_counts else found.logged,
         )
     kept = _cells_with_counts(assays)
     schema = Schema(features, Design.fit(columns.take(kept)), batch_key)
@@ -96,6 +97,7 @@ def read_query(
         if slot is None and known.slot is not None and slot_of(source.adata, known.slot) == known.slot:
             slot = known.slot
         found = find_counts(source, slot, "counts" if known.is_counts else "normalised")
+        check_same_scale(source, found, known.logged)
         inputs[name] = _Input(source, found, positions, known)
     cells, rows = _cells_in_order(data, inputs)
     renamed = {} if batch_key is None or schema.batch_key is None else {schema.batch_key: batch_key}
@@ -133,7 +135,8 @@ def _read_assays(
     for name, entry in inputs.items():
         source, stored = entry.source, entry.columns >= 0
         where = f"{entry.found.place} of modality {source.name!r}"
-        scan = Scan(where, (entry.known or source).kind == "adt", batch.codes.astype(np.int64), stored)
+        is_adt, compared = (entry.known or source).kind == "adt", len(batch.categories) > 1 or entry.known is not None
+        scan = Scan(where, is_adt, batch.codes.astype(np.int64), stored, by_batch=is_adt or compared)
         values = scan_values(readers[name], rows[name], scan, stream=name in streamed)
         measured = measured_features(scan, list(batch.categories), entry.known)
         columns = np.where(stored, source.columns[entry.columns], -1)

@@ -13,10 +13,14 @@ from .._core.devices import row_blocks
 from .._core.neighbors import neighbor_vote
 from .._data import limits
 from .design import as_strings
+from .log import logger
 from .lookup import Data, facet_columns, facet_keys, get_embedding, obs_column
 from .study import Study, stratified_rows
 
 N_NEIGHBORS = 15
+# An embedding is recognised by this many cells, to within this share of their spread: devices and solvers round.
+_CHECKED_CELLS = 256
+_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,11 @@ class Reference:
     def gather(
         cls, data: Data, study: Study, embed: Callable[[Study], np.ndarray], labels: list[str], use_rep: str | None
     ) -> Self:
-        """Sample voters for some annotations, and for the facets that were found in the embedding ``use_rep``."""
+        """Sample voters for some annotations, and for the facets found in ``use_rep`` if ``embed`` gave that."""
         facets = {key: facet_columns(data, key) for key in (facet_keys(data, use_rep) if use_rep else [])}
+        if use_rep and facets and not holds_embedding(data, use_rep, study, embed):
+            logger.warning("obsm[%r] is not this model's embedding, so the facets found there are left out.", use_rep)
+            facets = {}
         of_facets = [column for columns in facets.values() for column in columns]
         values = {column: _annotation(data, study, column) for column in dict.fromkeys([*of_facets, *labels])}
         if not values:
@@ -125,6 +132,16 @@ class Reference:
             for i, column in enumerate(saved["columns"])
         }
         return cls(voters, saved["facets"])
+
+
+def holds_embedding(data: Data, key: str, study: Study, embed: Callable[[Study], np.ndarray]) -> bool:
+    """Tell whether ``obsm[key]`` is what ``embed`` gives, since a later model may have written to the same key."""
+    if key not in data.obsm:
+        return False
+    some = study.subset(np.arange(0, study.n_cells, -(-study.n_cells // _CHECKED_CELLS)))
+    stored, own = get_embedding(data, key)[some.user_rows], embed(some)
+    spread = np.linalg.norm(own - own.mean(axis=0))
+    return stored.shape == own.shape and bool(np.linalg.norm(stored - own) <= _TOLERANCE * spread)
 
 
 def _annotation(data: Data, study: Study, column: str) -> pd.Categorical:

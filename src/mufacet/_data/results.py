@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from .. import _keys
-from .lookup import Data, facet_columns, facet_keys, in_memory, modalities_of, results_with
+from .design import as_strings
+from .lookup import Data, facet_columns, facet_keys, in_memory, modalities_of, obs_column, results_with
 
 
 def check_writable(data: Data, key_added: str) -> None:
@@ -25,6 +26,24 @@ def check_writable(data: Data, key_added: str) -> None:
         raise ValueError(
             "Results cannot be stored in a view of a backed file. Write the subset to its own file with "
             "`.copy(filename)`, or use the model classes, which return results instead of storing them."
+        )
+
+
+def check_clustering_key(data: Data, key_added: str) -> None:
+    """Refuse also a key under which a model's clusters would replace a column that mufacet did not write."""
+    check_writable(data, key_added)
+    result = data.uns.get(key_added)
+    # scanpy's clusterings have ``params`` in uns too.
+    if isinstance(result, Mapping) and "params" in result and "n_clusters" in result:
+        return
+    taken = [column for column in (key_added, _keys.confidence(key_added)) if column in data.obs.columns]
+    # Joined or rebuilt objects lose uns, and are known by numbered clusters with a confidence beside them.
+    if len(taken) == 2 and all(name.isdigit() for name in as_strings(obs_column(data, key_added)).categories):
+        return
+    if taken:
+        raise ValueError(
+            f"key_added={key_added!r} would replace obs[{taken[0]!r}], which is not a result of mufacet's models. "
+            "Choose another key_added, or delete that column first."
         )
 
 

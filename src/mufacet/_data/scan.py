@@ -9,6 +9,8 @@ from .matrices import entry_rows
 
 # Roughly this many cells estimate how often each gene or peak is detected.
 _DETECTION_CELLS = 2_000
+# Tallying takes an index for each value, so it goes by this many cells.
+_TALLIED_CELLS = 512
 
 
 @dataclass
@@ -16,13 +18,15 @@ class Scan:
     """Running tallies of a modality.
 
     ``where`` names it in messages, ``batch`` is each cell's batch code, and ``stored_features`` is false for the
-    features of a model that a query lacks.
+    features of a model that a query lacks. With ``by_batch``, ``detected_by_batch`` counts the cells of each batch
+    that have each feature.
     """
 
     where: str
     is_adt: bool
     batch: np.ndarray
     stored_features: np.ndarray
+    by_batch: bool
 
     def __post_init__(self) -> None:
         self.n_features = len(self.stored_features)
@@ -31,7 +35,7 @@ class Scan:
         self.has_nan = False
         self._with_values = np.zeros(len(self.batch), dtype=bool)
         self._detected = np.zeros(self.n_features)
-        self._detected_by_batch = np.zeros((self.n_batches if self.is_adt else 0, self.n_features), np.int64)
+        self.detected_by_batch = np.zeros((self.n_batches if self.by_batch else 0, self.n_features), np.int32)
         self._nan_by_batch = csr_matrix((self.n_batches, self.n_features))
 
     def add(self, cells: np.ndarray, block: csr_matrix) -> None:
@@ -44,11 +48,11 @@ class Scan:
         if block.nnz and np.isinf(block.data.max()):
             raise ValueError(f"{self.where} has infinite values. Pass raw counts, or name their matrix with `layer=`.")
         self.has_counts[cells] = np.diff(block.indptr) > 0
-        if self.is_adt:
-            slots = np.repeat(self.batch[cells] * self.n_features, np.diff(block.indptr)) + block.indices
-            tally = np.bincount(slots, minlength=self._detected_by_batch.size)
-            self._detected_by_batch += tally.reshape(self._detected_by_batch.shape)
-        else:
+        for start in range(0, len(cells) if self.by_batch else 0, _TALLIED_CELLS):
+            bounds = block.indptr[start : start + _TALLIED_CELLS + 1]
+            slots = np.repeat(self.batch[cells[start : start + _TALLIED_CELLS]] * self.n_features, np.diff(bounds))
+            np.add.at(self.detected_by_batch.ravel(), slots + block.indices[bounds[0] : bounds[-1]], np.int32(1))
+        if not self.is_adt:
             some = block[cells % max(1, len(self.batch) // _DETECTION_CELLS) == 0]
             self._detected += np.bincount(some.indices, minlength=self.n_features)
 
@@ -56,16 +60,12 @@ class Scan:
         """Give the share of cells in which each feature is detected; for antibodies, in the batches that have it."""
         if not self.is_adt:
             return self._detected / max(1, self.has_counts[:: max(1, len(self.batch) // _DETECTION_CELLS)].sum())
-        detected = self._detected_by_batch
+        detected = self.detected_by_batch
         return detected.sum(axis=0) / np.maximum(1, self.batch_sizes() @ (detected > 0))
 
     def batch_sizes(self) -> np.ndarray:
         """Count the cells with counts in each batch."""
         return np.bincount(self.batch[self.has_counts], minlength=self.n_batches)
-
-    def all_zero(self) -> np.ndarray:
-        """Tell, for each batch, the antibodies that none of its cells has."""
-        return self._detected_by_batch == 0
 
     def all_nan(self, *, allowed: bool) -> np.ndarray:
         """Tell, for each batch, the features that are NaN throughout. Any other NaN is an error."""

@@ -19,7 +19,8 @@ class Features:
     """The features of one modality.
 
     ``slot`` is the matrix that the user named, if any. ``detection`` is the share of cells that have each feature,
-    and ``unmeasured`` lists the features that a batch lacked, for the batches that lacked any.
+    and ``unmeasured`` lists the features that a batch lacked, for the batches that lacked any. ``logged`` tells
+    whether normalised values are logarithms, where that was evident.
     """
 
     kind: Kind
@@ -30,6 +31,7 @@ class Features:
     preferred: np.ndarray | None
     detection: np.ndarray
     unmeasured: dict[str, list[int]]
+    logged: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Give the saved form."""
@@ -42,6 +44,7 @@ class Features:
             "preferred": None if self.preferred is None else np.flatnonzero(self.preferred).tolist(),
             "detection": self.detection.tolist(),
             "unmeasured": self.unmeasured,
+            **({} if self.logged is None else {"logged": self.logged}),
         }
 
     @classmethod

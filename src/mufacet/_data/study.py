@@ -142,7 +142,11 @@ class Study:
             return self
         rows = data.obs_names.get_indexer(self.obs_names) if data.obs_names.is_unique else np.array([-1])
         if (rows < 0).all():
-            raise ValueError("The training data's barcodes have changed, so its labels cannot be matched to the model.")
+            raise ValueError(
+                "The training data's barcodes have changed, so its labels and facets cannot be matched to the model. "
+                f"Restore its obs_names, which looked like {self.user_names[0]!r}, and rename a copy instead; or "
+                "pass it to tl.transfer_labels as `reference=`; or train again."
+            )
         return replace(self.subset(np.flatnonzero(rows >= 0)), user_names=data.obs_names, user_rows=rows[rows >= 0])
 
     def read(self, rows: np.ndarray) -> Cells:

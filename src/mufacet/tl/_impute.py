@@ -31,9 +31,9 @@ def impute(
     model
         A trained :class:`~mufacet.SCMCS` or :class:`~mufacet.SCMNMF`.
     modalities
-        The modalities to write. By default all that the model knows and ``mdata`` has; all of those inform each estimate.
+        The modalities to write. By default all that the model knows and ``mdata`` has, which all inform each estimate.
     library_size
-        The total count to scale each cell's RNA and protein to. By default its own.
+        The total count to scale each cell's RNA and protein to. By default its own. Normalised values take none.
     layer, batch_key
         Where the counts and batches of new cells are, if that is not evident.
     key_added
@@ -60,10 +60,10 @@ def impute(
     """
     check_writable(mdata, key_added)
     MultiomeModel._check_model(model)
-    check_library_size(library_size)
     with timed("tl.impute") as written:
         study = model._study_of(mdata, layer=layer, batch_key=batch_key)
         names = study.present if modalities is None else [study.resolve(name) for name in as_list(modalities)]
+        check_library_size(library_size, study, names)
         for name in names:
             check_layer(mdata, study, name, key_added)
         for name in names:

@@ -1,13 +1,15 @@
 from collections.abc import Mapping, Sequence
-from inspect import signature
 from typing import Any
+
+from scvi.train import Trainer
 
 from .. import _keys
 from .._data.counts import Layer
 from .._data.log import timed
 from .._data.lookup import Data
 from .._data.model_results import write_model_results
-from .._data.results import check_writable
+from .._data.options import check_applicable, check_known, defaults_of
+from .._data.results import check_clustering_key
 from .._data.sources import Modalities
 from .._scmcs.model import SCMCS
 
@@ -39,7 +41,8 @@ def scmcs(
     n_clusters
         The number of clusters. By default it is chosen by their stability.
     model
-        A trained model, which maps these cells. Nothing is trained, so its own settings hold.
+        A trained model, which maps these cells. Nothing is trained, so a training option that differs from both its
+        default and the model's value is an error.
     modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
         What to embed and which effects to remove, as in :meth:`mufacet.SCMCS.setup_mudata`.
     modality_weights
@@ -49,7 +52,7 @@ def scmcs(
     random_state
         The seed.
     key_added
-        The name of the results, which replace earlier ones whole.
+        The name of the results, which replace earlier ones whole. An ``obs`` column of your own is not replaced.
     **options
         Further arguments of :class:`mufacet.SCMCS` and of :meth:`mufacet.SCMCS.train`.
 
@@ -75,35 +78,26 @@ def scmcs(
     >>> mdata.obsm["X_scmcs"].shape, list(mdata.obs["scmcs"].cat.categories)
     ((200, 40), ['0', '1', '2', '3'])
     """
-    check_writable(mdata, key_added)
+    check_clustering_key(mdata, key_added)
+    defaults = defaults_of(scmcs, SCMCS.__init__, SCMCS.train)
+    check_known("tl.scmcs", options, defaults | defaults_of(Trainer, *Trainer.__bases__))
+    covariates: dict[str, Any] = {
+        "categorical_covariate_keys": categorical_covariate_keys,
+        "continuous_covariate_keys": continuous_covariate_keys,
+    }
+    network = {name: options.pop(name) for name in defaults_of(SCMCS.__init__) if name in options}
+    network |= {"n_clusters": n_clusters, "modality_weights": modality_weights, "random_state": random_state}
     mapped = model is not None
     with timed("tl.scmcs") as written:
         if model is None:
-            network = {name: options.pop(name) for name in signature(SCMCS.__init__).parameters if name in options}
-            SCMCS.setup_mudata(
-                mdata,
-                modalities=modalities,
-                layer=layer,
-                batch_key=batch_key,
-                categorical_covariate_keys=categorical_covariate_keys,
-                continuous_covariate_keys=continuous_covariate_keys,
-            )
-            model = SCMCS(
-                mdata, n_clusters=n_clusters, modality_weights=modality_weights, random_state=random_state, **network
-            )
+            SCMCS.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
+            model = SCMCS(mdata, **network)
             model.train(max_epochs, accelerator=accelerator, progress_bar=progress_bar, **options)
             study = model.study
         else:
             SCMCS._check_model(model)
-            if options or n_clusters not in (None, model.n_clusters):
-                raise ValueError(
-                    f"`model` has {model.n_clusters} clusters and is not trained again, so "
-                    f"{', '.join(options) or 'n_clusters'} cannot apply. Leave out one of the two."
-                )
+            check_applicable(model, {**covariates, **network, "max_epochs": max_epochs, **options}, defaults)
             study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        params = {**model.registry_["setup_args"], **model.init_params_, **model.train_params_, "mapped": mapped}
         extra = {"modality_weights": model.modality_weights, "n_clusters_evidence": model.evidence_}
-        written += write_model_results(
-            mdata, model, study, key_added=key_added, params=params, mapped=mapped, extra=extra
-        )
+        written += write_model_results(mdata, model, study, key_added=key_added, mapped=mapped, extra=extra)
     return model

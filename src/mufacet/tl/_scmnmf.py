@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mufacet import _keys
 from mufacet._data.counts import Layer
@@ -6,7 +7,8 @@ from mufacet._data.layers import write_varm
 from mufacet._data.log import timed
 from mufacet._data.lookup import Data
 from mufacet._data.model_results import write_model_results
-from mufacet._data.results import check_writable, write_embedding
+from mufacet._data.options import check_applicable, defaults_of
+from mufacet._data.results import check_clustering_key, write_embedding
 from mufacet._data.sources import Modalities
 from mufacet._scmnmf.model import SCMNMF
 from mufacet._scmnmf.results import drop_rankings
@@ -51,8 +53,8 @@ def scmnmf(
     n_factors
         The number of factors; :func:`~mufacet.tl.select_rank` helps to choose it.
     model
-        A trained model, onto whose fixed loadings these cells are projected. Nothing is trained, so the settings
-        of the objective and of training are the model's own.
+        A trained model, onto whose fixed loadings these cells are projected. Nothing is trained, so a setting
+        of the objective or of training that differs from both its default and the model's value is an error.
     modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
         What to factorise and which effects to remove, as in :meth:`mufacet.SCMNMF.setup_mudata`.
     modality_weights, loading_sparsity, score_sparsity, cluster_weight, graph_weight, n_neighbors
@@ -62,7 +64,7 @@ def scmnmf(
     random_state
         The seed of the first clustering, the sample and any restarts.
     key_added
-        The name of the results, which replace earlier ones whole.
+        The name of the results, which replace earlier ones whole. An ``obs`` column of your own is not replaced.
 
     Returns
     -------
@@ -89,51 +91,42 @@ def scmnmf(
     >>> mdata.obsm["X_scmnmf"].shape, mdata["rna"].varm["scmnmf"].shape
     ((200, 6), (100, 6))
     """
-    check_writable(mdata, key_added)
+    check_clustering_key(mdata, key_added)
+    covariates: dict[str, Any] = {
+        "categorical_covariate_keys": categorical_covariate_keys,
+        "continuous_covariate_keys": continuous_covariate_keys,
+    }
+    objective: dict[str, Any] = {
+        "n_clusters": n_clusters,
+        "n_factors": n_factors,
+        "modality_weights": modality_weights,
+        "loading_sparsity": loading_sparsity,
+        "score_sparsity": score_sparsity,
+        "cluster_weight": cluster_weight,
+        "graph_weight": graph_weight,
+        "n_neighbors": n_neighbors,
+        "random_state": random_state,
+    }
+    schedule: dict[str, Any] = {
+        "max_iter": max_iter,
+        "tol": tol,
+        "n_restarts": n_restarts,
+        "sample_size": sample_size,
+        "n_passes": n_passes,
+        "distributed": distributed,
+    }
     mapped = model is not None
     with timed("tl.scmnmf") as written:
         if model is None:
-            SCMNMF.setup_mudata(
-                mdata,
-                modalities=modalities,
-                layer=layer,
-                batch_key=batch_key,
-                categorical_covariate_keys=categorical_covariate_keys,
-                continuous_covariate_keys=continuous_covariate_keys,
-            )
-            model = SCMNMF(
-                mdata,
-                n_clusters=n_clusters,
-                n_factors=n_factors,
-                modality_weights=modality_weights,
-                loading_sparsity=loading_sparsity,
-                score_sparsity=score_sparsity,
-                cluster_weight=cluster_weight,
-                graph_weight=graph_weight,
-                n_neighbors=n_neighbors,
-                random_state=random_state,
-            )
-            model.train(
-                max_iter=max_iter,
-                tol=tol,
-                n_restarts=n_restarts,
-                sample_size=sample_size,
-                n_passes=n_passes,
-                accelerator=accelerator,
-                distributed=distributed,
-                progress_bar=progress_bar,
-            )
+            SCMNMF.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
+            model = SCMNMF(mdata, **objective)
+            model.train(accelerator=accelerator, progress_bar=progress_bar, **schedule)
             study = model.study
         else:
             SCMNMF._check_model(model)
-            if n_clusters not in (None, model.n_clusters):
-                raise ValueError(
-                    f"n_clusters={n_clusters}, but `model` has {model.n_clusters} clusters and is not trained again. "
-                    "Leave out one of the two."
-                )
+            check_applicable(model, covariates | objective | schedule, defaults_of(scmnmf))
             study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
 
-        params = {**model.registry_["setup_args"], **model.init_params_, **model.train_params_, "mapped": mapped}
         stability = model.factor_stability
         extra = {
             "modality_weights": model.modality_weights,
@@ -144,9 +137,7 @@ def scmnmf(
             "factor_stability": None if stability is None else stability.to_numpy(),
             "pass_history": model.pass_history_,
         }
-        written += write_model_results(
-            mdata, model, study, key_added=key_added, params=params, mapped=mapped, extra=extra
-        )
+        written += write_model_results(mdata, model, study, key_added=key_added, mapped=mapped, extra=extra)
         drop_rankings(mdata, key_added)
         written += write_embedding(mdata, _keys.membership(key_added), model._membership(study))
         for name in study.present:
