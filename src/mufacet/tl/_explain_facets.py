@@ -164,6 +164,8 @@ def _quality(data: Data, facets: list[str], use_rep: str, seed: int) -> pd.DataF
     for facet in facets:
         spaces = {"": get_embedding(data, _keys.embedding(facet)), "_shared": shared}
         labels = obs_column(data, facet).to_numpy()
+        if obs_column(data, facet).nunique() < 2:
+            raise ValueError(f"These cells hold only one cluster of {facet!r}. Explain the facets before subsetting.")
         rows.append(
             {
                 score.__name__ + suffix: score(points, labels, max_cells=_QUALITY_CELLS, random_state=seed)
