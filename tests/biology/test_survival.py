@@ -108,3 +108,9 @@ def test_two_endpoints_are_not_mixed(cells, cohort, named):
     table = mf.tl.survival(cells, both, genes=GENES, time_key="PFS_MONTHS", event_key="PFS_STATUS")
     plain = cohort.rename(columns={"time": "months"})
     pd.testing.assert_frame_equal(table, mf.tl.survival(cells, plain, genes=GENES, time_key="months"))
+
+
+def test_a_patient_is_not_counted_twice(cells):
+    patients = pd.DataFrame({"id": [f"p{i}" for i in range(20)], "time": range(1, 21), "event": 1, "A": range(20)})
+    with pytest.raises(ValueError, match="occur twice"):
+        mf.tl.survival(cells, pd.concat([patients, patients[:3]]), genes=["A"])

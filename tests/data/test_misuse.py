@@ -181,3 +181,32 @@ def test_only_mufacets_own_columns_are_replaced(mdata, fit, method):
     subset.uns.clear()
     fit(subset, model=model)
     assert subset.uns[method]["n_clusters"] == 3
+
+
+def test_a_backed_zarr_store_is_not_written_over(tmp_path):
+    mdata = mf.datasets.simulate(50, n_genes=30, n_peaks=0)
+    mdata.write_zarr(tmp_path / "cells.zarr")
+    backed = mf.read_backed(tmp_path / "cells.zarr")
+    with pytest.raises(ValueError, match="would destroy"):
+        backed.write_zarr(tmp_path / "cells.zarr")
+    backed.write_zarr(tmp_path / "other.zarr")
+    for name in ("cells.zarr", "other.zarr"):
+        assert md.read_zarr(tmp_path / name)["rna"].X.sum() == mdata["rna"].X.sum()
+
+
+def test_markers_go_with_the_clustering_that_they_describe():
+    mdata = mf.datasets.simulate(100, n_genes=60, n_peaks=0)
+    mf.tl.scmnmf(mdata, n_clusters=4, n_factors=4, progress_bar=False)
+    mf.tl.markers(mdata, "scmnmf")
+    mf.tl.markers(mdata, "cell_type", key_added="by_type")
+    mf.tl.scmnmf(mdata, n_clusters=2, n_factors=4, progress_bar=False)
+    assert "markers" not in mdata.uns
+    assert "by_type" in mdata.uns
+
+
+def test_facets_do_not_replace_the_users_numbered_columns():
+    adata = ad.AnnData(obs=pd.DataFrame({"state_1": "mine"}, index=[f"c{i}" for i in range(50)]))
+    adata.obsm["X_pca"] = np.random.default_rng(0).normal(size=(50, 4))
+    with pytest.raises(ValueError, match="could replace obs\\['state_1'\\]"):
+        mf.tl.alternative_clusterings(adata, use_rep="X_pca", key_added="state")
+    assert (adata.obs["state_1"] == "mine").all()

@@ -182,7 +182,7 @@ def test_batches_leave_the_scores_and_an_unseen_one_is_mapped(simulate, fit):
     assert mf.metrics.batch_mixing(mdata.obsm["X_scmnmf"], batches, types) < 0.4
     is_query = (batches == batches.cat.categories[-1]).to_numpy()
     model = fit(mdata[~is_query].copy(), n_factors=8, batch_key="batch")
-    fit(mdata, model=model)
+    fit(mdata, model=model, n_factors=8)
     assert mf.metrics.batch_mixing(mdata.obsm["X_scmnmf"], batches, types) > 0.7
     assert ari(types, mdata.obs["scmnmf"]) > 0.9
 

@@ -10,6 +10,7 @@ from .tables import Table, column, examples, match_names, numbers, read_table, r
 
 _TIMES = ["time", "os_time", "os_months", "os_days", "survival_time", "duration"]
 _EVENTS = ["event", "os_status", "os_event", "os", "vital_status", "status"]
+_MIN_NAMES = 10
 _HAPPENED = ["1", "1.0", "true", "yes", "dead", "died", "deceased", "event"]
 _CENSORED = ["0", "0.0", "false", "no", "alive", "living", "censored"]
 
@@ -40,6 +41,10 @@ def read_cohort(
 
     if expression is None:
         values = _gene_columns(patients, genes)
+        names = _identified(patients).index
+        # A first column of numbers, or of a few words such as a status, does not name patients.
+        if not pd.api.types.is_numeric_dtype(names) and names.nunique() >= max(len(names) / 2, _MIN_NAMES):
+            _check_once(names)
     else:
         values = _joined(_identified(patients).index, _identified(read_table(expression)), genes)
     known = ~np.isnan(time) & outcome.notna().to_numpy() & values.notna().any(axis=1).to_numpy()
@@ -77,6 +82,12 @@ def _gene_columns(table: pd.DataFrame, genes: pd.Index) -> pd.DataFrame:
     return pd.DataFrame({name: numbers(table.iloc[:, i]) for name, i in zip(names, found, strict=True)})
 
 
+def _check_once(patients: pd.Index) -> None:
+    named = patients.dropna()
+    if named.has_duplicates:
+        raise ValueError(f"These patients occur twice: {examples(named[named.duplicated()])}. Keep one of each.")
+
+
 def _identified(table: pd.DataFrame) -> pd.DataFrame:
     """Index a table by its first column, unless it has an index of names already."""
     if pd.api.types.is_integer_dtype(table.index) and table.index.name is None:
@@ -96,7 +107,6 @@ def _joined(patients: pd.Index, expression: pd.DataFrame, genes: pd.Index) -> pd
             f"{examples(expression.index)} or columns {examples(expression.columns)}. Both need the patients' "
             "names in their first column or header."
         )
-    for names in (patients.dropna(), expression.index.dropna()):
-        if names.has_duplicates:
-            raise ValueError(f"These patients occur twice: {examples(names[names.duplicated()])}. Keep one of each.")
+    _check_once(patients)
+    _check_once(expression.index)
     return _gene_columns(expression, genes).reindex(rows)

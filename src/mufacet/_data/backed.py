@@ -1,6 +1,7 @@
 """Opening a file with all its matrices left on disk."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ def read_backed(path: str | os.PathLike[str]) -> MuData | AnnData:
     dask.array<...shape=(100, 50)...>
     """
     path = Path(path).expanduser().resolve()
+    if path.exists() and not (h5py.is_hdf5(path) or (path / "zarr.json").exists() or (path / ".zgroup").exists()):
+        raise ValueError(f"{path} is neither HDF5 nor zarr. Read a Cell Ranger folder with muon.read_10x_mtx.")
     root: Any = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
     if "mod" in root:
         order = root["mod"].attrs.get("mod-order", list(root["mod"]))
@@ -52,7 +55,16 @@ def read_backed(path: str | os.PathLike[str]) -> MuData | AnnData:
         raise ValueError(f"{path} holds neither a MuData nor an AnnData. Read a 10x file with muon.read_10x_h5.")
     # While a file is open, HDF5 refuses a write that would destroy it.
     data._source_file = root
+    if path.is_dir():
+        data.write_zarr = partial(_write_elsewhere, data, path)
     return data
+
+
+def _write_elsewhere(data: MuData | AnnData, source: Path, store: Any, *args: Any, **kwargs: Any) -> None:
+    """Write to zarr, but not over the source: zarr would delete it first, and then read its counts as zeros."""
+    if isinstance(store, str | os.PathLike) and source.is_relative_to(Path(store).expanduser().resolve()):
+        raise ValueError(f"The counts are read from {source}, so writing there would destroy them. Use another path.")
+    type(data).write_zarr(data, store, *args, **kwargs)
 
 
 def _read_modality(group: Any) -> AnnData:

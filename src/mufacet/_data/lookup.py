@@ -70,6 +70,12 @@ def get_embedding(data: Data, key: str) -> np.ndarray:
     """Give ``obsm[key]`` as a finite float32 array of cells by dimensions, which must not be modified."""
     available = [name for name in data.obsm if name not in modalities_of(data)]
     if key not in available:
+        for name, adata in modalities_of(data).items():
+            if key in adata.obsm:
+                raise KeyError(
+                    f"obsm[{key!r}] is in the modality {name!r}, not at the top level. Pass `mdata[{name!r}]`, or copy "
+                    "it to `mdata.obsm` in the order of `mdata.obs_names`."
+                )
         raise KeyError(f"There is no obsm[{key!r}].{_run_first(key)} The embeddings are: {listing(available)}.")
     stored = data.obsm[key]
     points = np.ascontiguousarray(stored.toarray() if issparse(stored) else stored, dtype=np.float32)

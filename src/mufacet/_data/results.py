@@ -134,10 +134,11 @@ def drop_facets(data: Data, key: str) -> None:
 
 
 def drop_clustering(data: Data, key: str) -> None:
-    """Remove one ``obs`` column with its confidence, colours, embedding and memberships."""
+    """Remove one ``obs`` column with its confidence, colours, markers, embedding and memberships."""
     make_actual(data)
     _drop_columns(data, key, _keys.confidence(key))
-    data.uns.pop(f"{key}_colors", None)
+    for stale in [f"{key}_colors", *results_with(data, "groupby", key)]:
+        data.uns.pop(stale, None)
     for name in (_keys.embedding(key), _keys.membership(key)):
         if name in data.obsm:
             del data.obsm[name]

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 import torch
+from scvi.train import Trainer
 from torch import Tensor
 
 from .._core.cells import Cells
@@ -20,6 +21,7 @@ from .._core.devices import resolve_device
 from .._core.joint import JointReduction
 from .._data.lookup import Data
 from .._data.model import MultiomeModel
+from .._data.options import check_known, defaults_of
 from .._data.study import Study
 from .._data.weights import by_modality, modality_shares
 from .module import SCMCSModule
@@ -153,6 +155,7 @@ class SCMCS(MultiomeModel):
         **trainer_kwargs
             For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks`` and so on.
         """
+        check_known("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train, Trainer, *Trainer.__bases__))
         study, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
         if device.type == "cuda" and isinstance(devices, list):
             device = torch.device("cuda", devices[0])
