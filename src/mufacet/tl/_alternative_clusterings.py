@@ -166,7 +166,7 @@ def _check_not_replaced(mdata: MuData | AnnData, key_added: str, given: list[str
         numbered = column.startswith(f"{key_added}_") and column.removeprefix(f"{key_added}_").isdigit()
         if numbered and column not in earlier and _keys.confidence(column) not in mdata.obs.columns:
             raise ValueError(
-                f"key_added={key_added!r} could replace obs[{column!r}], which is not a facet. Choose another key_added."
+                f"key_added={key_added!r} could replace obs[{column!r}], which is not a facet. Choose another key."
             )
     for column in facet_columns(mdata, key_added):
         if column in given or _keys.embedding(column) == use_rep:
