@@ -45,7 +45,7 @@ def test_the_rule_repeats_the_labels_and_doubts_cells_between_clusters():
     points, labels = blobs([200, 150, 100])
     result = cut(points, 3, 0)
     np.testing.assert_array_equal(result.rule.assign(points[5:90])[0], result.labels[5:90])
-    line = torch.lerp(points[labels == 0].mean(0), points[labels == 1].mean(0), torch.linspace(0, 1, 201)[:, None])
+    line = torch.lerp(points[labels == 0].mean(0), points[labels == 1].mean(0), torch.linspace(0, 1, 20_001)[:, None])
     confidence = result.rule.assign(line)[1]
     assert confidence.min() < 0.6
     assert min(confidence[0], confidence[-1]) > 0.99

@@ -183,7 +183,9 @@ def test_interferon_response_in_real_cells(shared_data):
 )
 def test_bad_input_is_refused_and_changes_nothing(plant, options, error, message):
     cells = plant()
-    cells.obs = cells.obs.assign(empty=np.nan, score=np.linspace(0, 1, cells.n_obs), facet_1=cells.obs["a"])
+    cells.obs = cells.obs.assign(
+        empty=np.nan, score=np.linspace(0, 1, cells.n_obs), facet_1=cells.obs["a"], facet_1_confidence=1.0
+    )
     cells.obsm["X_flat"] = np.ones((cells.n_obs, 3))
     before = cells.obs.copy()
     with pytest.raises(error, match=message):

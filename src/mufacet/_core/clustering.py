@@ -26,8 +26,8 @@ PIECES_PER_CLUSTER = 1.6
 MIN_PIECES = 12
 INSTABILITY_COST = 0.25
 # A type with fewer cells than a cell has neighbours adds no modularity, so each cluster earns a little.
-CLUSTER_REWARD = 0.001
-UNSTABLE_CLUSTER_COST = 0.004
+CLUSTER_REWARD = 0.003
+UNSTABLE_CLUSTER_COST = 0.008
 # Cuts of one featureless cloud agree less than this.
 MIN_STABILITY = 0.5
 
