@@ -22,6 +22,7 @@ from sklearn.neighbors import kneighbors_graph
 import mufacet as mf
 
 N_TYPES = 8
+QUERY = "(making the query)"
 SHAPES = {"narrow": {"n_peaks": 0, "n_proteins": 30}, "wide": {"n_peaks": 100_000, "n_proteins": 0}}
 
 
@@ -47,9 +48,10 @@ class Bench:
 
     @cached_property
     def query(self) -> md.MuData:
-        """The same counts as other cells, because a model remembers its results for those that it was trained on."""
+        """Other cells, because a model knows those that it was trained on: the same counts, less ten genes."""
         obs = pd.DataFrame(index="new_" + self.data.obs_names)
-        return md.MuData({name: sc.AnnData(adata.X, obs, adata.var[[]]) for name, adata in self.data.mod.items()})
+        mods = {name: sc.AnnData(adata.X, obs, adata.var[[]]) for name, adata in self.data.mod.items()}
+        return md.MuData(mods | {"rna": mods["rna"][:, 10:].copy()})
 
     @property
     def genes(self) -> pd.Index:
@@ -120,7 +122,10 @@ def _model_cases(name: str) -> list[Case]:
     }
     return [
         Case(train, trained),
-        *(Case(call, lambda b, use=use: use(b, b.results[f"tl.{key}"]), (f"tl.{key}",)) for call, use in uses.items()),
+        *(
+            Case(call, lambda b, use=use: use(b, b.results[f"tl.{key}"]), (f"tl.{key}", QUERY))
+            for call, use in uses.items()
+        ),
     ]
 
 
@@ -206,6 +211,7 @@ CASES = [
         peer=("sklearn NMF(25)", _nmf),
     ),
     Case("tl.scmnmf(n_clusters=None)", lambda b: mf.tl.scmnmf(b.data, key_added="chosen", **b.training)),
+    Case(QUERY, lambda b: b.query),
     *_model_cases("SCMCS"),
     *_model_cases("SCMNMF"),
     Case(
@@ -224,7 +230,7 @@ CASES = [
     Case(
         "tl.transfer_labels",
         lambda b: mf.tl.transfer_labels(b.query, b.results["tl.scmcs"], "cell_type"),
-        ("tl.scmcs",),
+        ("tl.scmcs", QUERY),
         ("sc.tl.ingest", lambda b: peers.ingest(b.log_rna(), b.log_rna(), 0)),
     ),
     Case("tl.select_rank(ranks=[5, 10])", lambda b: mf.tl.select_rank(b.data, ranks=[5, 10], **b.training)),

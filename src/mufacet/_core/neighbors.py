@@ -25,33 +25,42 @@ def nearest_neighbors(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor,
     return indices, (distances + query.square().sum(1, keepdim=True)).clamp_min(0)
 
 
-def approximate_neighbors(query: Tensor, reference: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """Search only the regions of the reference round each query, so that time grows linearly with the queries."""
-    n_regions = min(max(1, len(reference) // REGION_SIZE), 2_048)
-    order = torch.randperm(len(reference), generator=torch.Generator().manual_seed(seed)).to(reference.device)
-    centres, _ = kmeans(reference[order[: 32 * n_regions]], n_regions, seed=seed, n_iter=4)
-    region = nearest_centre(reference, centres)
-    sizes = torch.bincount(region, minlength=n_regions)
-    members = region.argsort(stable=True).split(sizes.tolist())
-    query_region = region if query is reference else nearest_centre(query, centres)
-    askers = query_region.argsort(stable=True).split(torch.bincount(query_region, minlength=n_regions).tolist())
-    nearby = torch.cdist(centres, centres).argsort(dim=1, stable=True)
-    wanted = max(CANDIDATES, 4 * k, 4 * len(reference) // n_regions)
-    n_probes = ((sizes[nearby].cumsum(1) < wanted).sum(1) + 1).tolist()
-    indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
-    distances = query.new_empty((len(query), k))
-    for rows, regions, probes in zip(askers, nearby.cpu(), n_probes, strict=True):
-        if len(rows):
-            candidates = torch.cat([members[r] for r in regions[:probes].tolist()])
-            found, distances[rows] = nearest_neighbors(query[rows], reference[candidates], k)
-            indices[rows] = candidates[found]
-    return indices, distances
+class Regions:
+    """A reference cut into regions. A search looks only round each query, so its time is linear in the queries."""
+
+    def __init__(self, reference: Tensor, seed: int = 0) -> None:
+        n_regions = min(max(1, len(reference) // REGION_SIZE), 2_048)
+        order = torch.randperm(len(reference), generator=torch.Generator().manual_seed(seed)).to(reference.device)
+        self.reference = reference
+        self.centres, _ = kmeans(reference[order[: 32 * n_regions]], n_regions, seed=seed, n_iter=4)
+        self.members = self._by_region(reference)
+        self.nearby = torch.cdist(self.centres, self.centres).argsort(dim=1, stable=True).cpu()
+
+    def neighbors(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Find about the ``k`` nearest reference points of each query: indices and squared distances."""
+        reference, k = self.reference, min(k, len(self.reference))
+        askers = self.members if query is reference else self._by_region(query)
+        sizes = torch.tensor([len(rows) for rows in self.members])
+        wanted = max(CANDIDATES, 4 * k, 4 * len(reference) // len(sizes))
+        n_probes = ((sizes[self.nearby].cumsum(1) < wanted).sum(1) + 1).tolist()
+        indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
+        distances = query.new_empty((len(query), k))
+        for rows, regions, probes in zip(askers, self.nearby, n_probes, strict=True):
+            if len(rows):
+                candidates = torch.cat([self.members[r] for r in regions[:probes].tolist()])
+                found, distances[rows] = nearest_neighbors(query[rows], reference.index_select(0, candidates), k)
+                indices[rows] = candidates[found]
+        return indices, distances
+
+    def _by_region(self, points: Tensor) -> list[Tensor]:
+        region = nearest_centre(points, self.centres)
+        return region.argsort(stable=True).split(torch.bincount(region, minlength=len(self.centres)).tolist())
 
 
 def _search(query: Tensor, reference: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     if len(reference) <= EXACT_UP_TO.get(reference.device.type, EXACT_UP_TO_ON_ACCELERATOR):
         return nearest_neighbors(query, reference, k)
-    return approximate_neighbors(query, reference, min(k, len(reference)), seed)
+    return Regions(reference, seed).neighbors(query, k)
 
 
 def neighbor_graph(points: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from mufacet._core.cells import Cells, Kind
 from mufacet._core.fitted import Fitted
 from mufacet._core.imputer import Imputer
+from mufacet._core.neighbors import Regions
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.projection import Prior, project
@@ -51,9 +52,9 @@ class Factorization(Fitted):
         """The weights of the objective."""
         return Penalties(self.loading_penalty, *self.weights.tolist())
 
-    def prior(self, points: Tensor) -> Prior:
+    def prior(self, points: Tensor, regions: Regions) -> Prior:
         """Look up the memberships of the reference cells round some positions in the joint space."""
-        return Prior.from_reference(points, self.reference, self.reference_membership, self.n_neighbors)
+        return Prior.from_reference(points, regions, self.reference_membership, self.n_neighbors)
 
     def project(self, target: Target | Completed, prior: Prior) -> Factors:
         """Find the scores and memberships of a target's cells."""
