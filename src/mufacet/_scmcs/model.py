@@ -125,7 +125,6 @@ class SCMCS(MultiomeModel):
         sample_size: int = 20_000,
         accelerator: str = "auto",
         devices: int | list[int] | str = 1,
-        compile: bool = False,
         progress_bar: bool = True,
         **trainer_kwargs: Any,
     ) -> None:
@@ -148,8 +147,6 @@ class SCMCS(MultiomeModel):
             ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
         devices
             How many devices Lightning uses, or which.
-        compile
-            Whether to compile the loss with :func:`torch.compile`, which repays only runs of many thousand steps.
         progress_bar
             Whether to show progress.
         **trainer_kwargs
@@ -159,7 +156,7 @@ class SCMCS(MultiomeModel):
         study, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
         if device.type == "cuda" and isinstance(devices, list):
             device = torch.device("cuda", devices[0])
-        schedule = Schedule(max_epochs, batch_size, lr, sample_size, bool(compile))
+        schedule = Schedule(max_epochs, batch_size, lr, sample_size)
         cells = study.sample(sample_size, seed)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):

@@ -29,7 +29,7 @@ class Stepper:
         backward: Callable[[Tensor], object] = Tensor.backward,
     ) -> None:
         device = objective.weights.device
-        self.objective, self.loss_terms, self.n_steps = objective, objective.forward, n_steps
+        self.objective, self.n_steps = objective, n_steps
         self.rank, self.n_ranks, self.backward = rank, n_ranks, backward
         self.step = torch.zeros(1, dtype=torch.long, device=device)
         self.turn = torch.zeros_like(self.step)
@@ -64,7 +64,7 @@ class Stepper:
             group["lr"].copy_(peak * factor)
         self.optimizer.zero_grad()
         minibatch = (self.step * self.n_ranks + self.rank + self.turn) % len(shard)
-        terms = self.loss_terms(shard, minibatch, self.step)
+        terms = self.objective(shard, minibatch, self.step)
         self.backward((terms * self.objective.weights).sum())
         self.optimizer.step()
         self.sums += terms.detach()

@@ -36,7 +36,6 @@ class Schedule:
     batch_size: int
     lr: float
     sample_size: int
-    compile: bool
 
     def __post_init__(self) -> None:
         if self.max_epochs is not None:
@@ -88,8 +87,6 @@ class TrainingPlan(LightningModule):
         self.stepper = Stepper(
             self.objective, n_steps, self.schedule.lr, rank=self.global_rank, n_ranks=n_ranks, backward=backward
         )
-        if self.schedule.compile:
-            self.stepper.loss_terms = torch.compile(self.stepper.loss_terms)
         return self.stepper.optimizer
 
     def on_train_start(self) -> None:
