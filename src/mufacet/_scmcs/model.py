@@ -142,7 +142,7 @@ class SCMCS(MultiomeModel):
             The peak learning rate of the encoders.
         sample_size
             The most cells that are read at once. The components, clusters and imputation are fitted to a sample of
-            this size, while the network trains on all cells.
+            this size (the clusters to at most 20,000 of it), while the network trains on all cells.
         accelerator
             ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
         devices
