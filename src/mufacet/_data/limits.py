@@ -1,5 +1,9 @@
 """Sizes at which behaviour changes, and the refusal of work that cannot fit in memory."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
 import psutil
 
 # A matrix on disk with at most this many stored values is read once instead of streamed.
@@ -13,10 +17,34 @@ REFERENCE_CELLS = 20_000
 # Levels of a batch or categorical covariate, and categories of a label to transfer.
 MAX_LEVELS = 5_000
 
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# By controller, which cgroup v2 leaves unnamed: the files of the limit and the use, and what the kernel can reclaim.
+_CGROUP_FIELDS = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
+
 
 def available_memory() -> int:
-    """Give the bytes that can be allocated without swapping."""
-    return psutil.virtual_memory().available
+    """Give the bytes that can be allocated without swapping, and within the limit of a container or SLURM job."""
+    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Yield the bytes left under each memory limit on this process's cgroups and their ancestors."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FIELDS:
+            continue
+        limit_file, use_file, reclaimable = _CGROUP_FIELDS[controller]
+        own = Path(path.lstrip("/"))
+        for folder in (_CGROUP_ROOT / controller / group for group in (own, *own.parents)):
+            # A container sees only some of these folders, and one with no limit has no such file or says "max".
+            with suppress(OSError, ValueError):
+                room = int((folder / limit_file).read_text()) - int((folder / use_file).read_text())
+                usage = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                yield room + sum(int(usage.get(name, 0)) for name in reclaimable)
 
 
 def require_memory(n_bytes: float, what: str, way_out: str) -> None:
