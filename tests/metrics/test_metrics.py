@@ -45,8 +45,44 @@ def test_series_are_paired_by_cell_and_missing_labels_left_out(case, name, refer
     assert score == pytest.approx(reference(labels[10:], clusters[10:]))
 
 
+def labellings():
+    rng = np.random.default_rng(0)
+    cells = np.arange(60)
+    yield from [([0], [0]), ([0, 0], [0, 1]), (cells * 0, cells * 0), (cells * 0, cells % 3), (cells, cells)]
+    yield from [(cells, cells // 2), (cells % 2, cells // 30), (cells == 0, cells == 1), (cells % 5, 9 - cells % 5)]
+    for n_cells, n_labels, n_clusters in [(7, 3, 2), (300, 40, 90), (5000, 3, 12), (200_000, 2, 5)]:
+        for evenness in (0.2, 20):
+            labels, noise = (rng.choice(k, n_cells, p=rng.dirichlet([evenness] * k)) for k in (n_labels, n_clusters))
+            yield labels, np.where(rng.random(n_cells) < 0.3, labels, noise)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("labels", "clusters"), list(labellings()))
+def test_label_scores_are_those_of_scikit_learn(labels, clusters):
+    references = {"ari": sk.adjusted_rand_score, "nmi": sk.normalized_mutual_info_score}
+    for name, reference in (references | {"ami": sk.adjusted_mutual_info_score}).items():
+        expected = pytest.approx(reference(labels, clusters), abs=1e-10)
+        assert getattr(mf.metrics, name)(labels, clusters) == expected
+        assert getattr(mf.metrics, name)(pd.Categorical(clusters), labels) == expected
+
+
+@pytest.mark.parametrize("n_clusters", [2, 7, 250])
+def test_silhouette_is_that_of_scikit_learn_with_lone_and_repeated_points(n_clusters, monkeypatch):
+    monkeypatch.setattr("mufacet.metrics._distances._BLOCK_ENTRIES", 500)
+    rng = np.random.default_rng(n_clusters)
+    clusters = rng.integers(n_clusters, size=400)
+    points = rng.normal(size=(400, 5)) + clusters[:, None] % 3
+    points[:20] = points[20:40]
+    assert mf.metrics.silhouette(points, clusters) == pytest.approx(sk.silhouette_score(points, clusters), abs=1e-7)
+
+
+def test_points_that_coincide():
+    assert mf.metrics.silhouette(np.ones((4, 2)), [0, 0, 1, 1]) == mf.metrics.dunn(np.ones((4, 2)), [0, 0, 1, 1]) == 0
+    assert mf.metrics.dunn([[0], [0], [2], [2]], [0, 0, 1, 1]) == np.inf
+
+
 def test_dunn_and_silhouette_follow_their_definitions(case, monkeypatch):
-    monkeypatch.setattr("mufacet.metrics._dunn._BLOCK_ENTRIES", 500)
+    monkeypatch.setattr("mufacet.metrics._distances._BLOCK_ENTRIES", 500)
     points, _, clusters = case
     distances, same = cdist(points, points), clusters[:, None] == clusters
     assert mf.metrics.dunn(points, clusters) == pytest.approx(distances[~same].min() / distances[same].max())

@@ -2,9 +2,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-from sklearn.metrics.cluster import contingency_matrix
 
-from ._inputs import label_codes
+from ._overlap import Overlap
 
 
 def accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -26,9 +25,10 @@ def accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.accuracy(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.8
     """
-    overlap = contingency_matrix(*label_codes(labels, clusters), sparse=True)
-    n_labels = overlap.shape[0]
+    overlap = Overlap.of(labels, clusters)
+    labelled = np.arange(len(overlap.label_sizes))
     # A spare cluster for each label lets it go unmatched. Every edge weighs one more than its overlap, as 0 is no edge.
-    edges = sparse.hstack([overlap + overlap.sign(), sparse.identity(n_labels)], format="csr", dtype=np.float64)
+    ends = np.r_[overlap.label, labelled], np.r_[overlap.cluster, len(overlap.cluster_sizes) + labelled]
+    edges = sparse.csr_matrix((np.r_[overlap.shared + 1, np.ones(len(labelled))], ends))
     rows, columns = min_weight_full_bipartite_matching(edges, maximize=True)
-    return float((edges[rows, columns].sum() - n_labels) / overlap.sum())
+    return float((edges[rows, columns].sum() - len(labelled)) / overlap.n_cells)

@@ -1,7 +1,6 @@
 from numpy.typing import ArrayLike
-from sklearn.metrics import adjusted_mutual_info_score
 
-from ._inputs import label_codes
+from ._overlap import Overlap
 
 
 def ami(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -23,4 +22,8 @@ def ami(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.ami(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.251
     """
-    return float(adjusted_mutual_info_score(*label_codes(labels, clusters)))
+    overlap = Overlap.of(labels, clusters)
+    if overlap.is_one_to_one:
+        return 1.0
+    by_chance = overlap.expected_information()
+    return (overlap.mutual_information() - by_chance) / (overlap.mean_entropy() - by_chance)

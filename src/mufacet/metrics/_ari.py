@@ -1,7 +1,8 @@
-from numpy.typing import ArrayLike
-from sklearn.metrics import adjusted_rand_score
+from math import comb
 
-from ._inputs import label_codes
+from numpy.typing import ArrayLike
+
+from ._overlap import Overlap
 
 
 def ari(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -23,4 +24,9 @@ def ari(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.ari(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.167
     """
-    return float(adjusted_rand_score(*label_codes(labels, clusters)))
+    overlap = Overlap.of(labels, clusters)
+    if overlap.is_one_to_one:
+        return 1.0
+    both, in_labels, in_clusters = overlap.pairs_together()
+    n_pairs, product = comb(overlap.n_cells, 2), in_labels * in_clusters
+    return 2 * (both * n_pairs - product) / ((in_labels + in_clusters) * n_pairs - 2 * product)

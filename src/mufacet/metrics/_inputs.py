@@ -5,9 +5,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 
+def _plain(column: ArrayLike) -> np.ndarray:
+    if isinstance(getattr(column, "dtype", None), pd.CategoricalDtype):
+        # The codes spare hashing a string for each cell.
+        codes = pd.Categorical(column).codes
+        return codes if (codes >= 0).all() else np.where(codes >= 0, codes, np.nan)
+    return np.asarray(column, dtype=object if isinstance(column, list | tuple) else None)
+
+
 def _paired(*columns: ArrayLike) -> list[np.ndarray]:
     """Pair pandas objects by their index, and anything else by position."""
-    arrays = [np.asarray(column, dtype=object if isinstance(column, list | tuple) else None) for column in columns]
+    arrays = [_plain(column) for column in columns]
     if len({len(array) for array in arrays}) > 1:
         raise ValueError(f"The inputs must describe the same cells, but their lengths are {[len(a) for a in arrays]}.")
     indexes = {i: column.index for i, column in enumerate(columns) if isinstance(column, pd.Series | pd.DataFrame)}

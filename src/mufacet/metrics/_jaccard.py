@@ -1,7 +1,6 @@
 from numpy.typing import ArrayLike
-from sklearn.metrics import pair_confusion_matrix
 
-from ._inputs import label_codes
+from ._overlap import Overlap
 
 
 def jaccard(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -23,6 +22,6 @@ def jaccard(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.jaccard(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.333
     """
-    (_, only_clusters), (only_labels, both) = pair_confusion_matrix(*label_codes(labels, clusters))
-    either = both + only_labels + only_clusters
-    return float(both / either) if either else 1.0
+    both, in_labels, in_clusters = Overlap.of(labels, clusters).pairs_together()
+    either = in_labels + in_clusters - both
+    return both / either if either else 1.0

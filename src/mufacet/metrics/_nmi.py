@@ -1,7 +1,6 @@
 from numpy.typing import ArrayLike
-from sklearn.metrics import normalized_mutual_info_score
 
-from ._inputs import label_codes
+from ._overlap import Overlap
 
 
 def nmi(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -23,4 +22,5 @@ def nmi(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.nmi(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.433
     """
-    return float(normalized_mutual_info_score(*label_codes(labels, clusters)))
+    overlap = Overlap.of(labels, clusters)
+    return 1.0 if overlap.is_one_to_one else overlap.mutual_information() / overlap.mean_entropy()

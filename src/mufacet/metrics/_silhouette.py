@@ -1,7 +1,7 @@
+import numpy as np
 from numpy.typing import ArrayLike
-from sklearn import config_context
-from sklearn.metrics import silhouette_score
 
+from ._distances import Distances
 from ._inputs import clustered_sample
 
 
@@ -32,6 +32,23 @@ def silhouette(
     >>> round(mf.metrics.silhouette([[0], [1], [10], [11]], ["B", "B", "T", "T"]), 2)
     0.9
     """
-    points, codes = clustered_sample(embedding, clusters, max_cells, random_state)
-    with config_context(working_memory=32):
-        return float(silhouette_score(points, codes))
+    distances = Distances(*clustered_sample(embedding, clusters, max_cells, random_state))
+    sizes, ends = distances.sizes, distances.ends
+    own, nearest = np.zeros(ends[-1]), np.full(ends[-1], np.inf)
+    # Each distance is computed once, and counts for the point of its row and for that of its column.
+    for cluster, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+        to_cluster = np.zeros(ends[-1])
+        for start, block in distances.squared(cluster):
+            np.sqrt(np.abs(block, out=block), out=block)
+            stop = start + len(block)
+            sums = np.add.reduceat(block, np.append(0, ends[cluster:-1] - start), axis=1)
+            own[start:stop] = sums[:, 0] + to_cluster[start:stop]
+            later = (sums[:, 1:] / sizes[cluster + 1 :]).min(axis=1, initial=np.inf)
+            nearest[start:stop] = np.minimum(nearest[start:stop], later)
+            to_cluster[stop:] += np.ones(len(block)) @ block[:, len(block) :]
+        nearest[end:] = np.minimum(nearest[end:], to_cluster[end:] / size)
+    others = np.repeat(sizes - 1, sizes)
+    own /= np.maximum(others, 1)
+    larger = np.maximum(own, nearest)
+    # A cell that is alone in its cluster scores 0.
+    return float(np.divide(nearest - own, larger, out=np.zeros(len(own)), where=(others > 0) & (larger > 0)).mean())

@@ -56,8 +56,6 @@ def evaluate(
     """
     keys, references = clustering_keys(data, clusterings), as_list(labels)
     columns = {key: categories(data, key, data.n_obs) for key in [*keys, *references, *as_list(batch_key)]}
-    # As floats, where a missing label is NaN: the metrics need not then hash a million strings.
-    codes = {key: np.where(column.codes >= 0, column.codes, np.nan) for key, column in columns.items()}
     sampling = {"max_cells": max_cells, "random_state": random_state}
     rows = []
     for key in keys:
@@ -65,18 +63,18 @@ def evaluate(
         points = get_embedding(data, rep) if use_rep or rep in data.obsm else None
         n_clusters = len(columns[key].remove_unused_categories().categories)
         separation = {
-            name: getattr(metrics, name)(points, codes[key], **sampling) if n_clusters > 1 else np.nan
+            name: getattr(metrics, name)(points, columns[key], **sampling) if n_clusters > 1 else np.nan
             for name in (_SEPARATION if points is not None else ())
         }
         for label in references or [other for other in keys if other != key] or [""]:
             row = {"clustering": key, "label": label, "n_clusters": n_clusters}
             if label:
-                row |= {name: getattr(metrics, name)(codes[label], codes[key]) for name in _AGREEMENT}
+                row |= {name: getattr(metrics, name)(columns[label], columns[key]) for name in _AGREEMENT}
             row |= separation
             if batch_key is not None and points is not None:
-                types = codes[label if references else key]
+                types = columns[label if references else key]
                 row["batch_mixing"] = metrics.batch_mixing(
-                    points, codes[batch_key], types, max_cells=max_cells, random_state=random_state
+                    points, columns[batch_key], types, max_cells=max_cells, random_state=random_state
                 )
             rows.append(row)
     table = pd.DataFrame(rows)
