@@ -112,7 +112,7 @@ def test_planted_links_are_found_and_the_rest_is_calibrated(regulated):
 
 
 def test_correlations_equal_numpys_in_any_chunks(regulated, monkeypatch):
-    monkeypatch.setattr("mufacet._biology.links.CHUNK_CELLS", 400)
+    monkeypatch.setattr("mufacet._biology.links._CHUNK_CELLS", 400)
     mdata, annotation = regulated
     mdata = mdata[:900].copy()
     table = mf.tl.link_peaks(mdata, annotation, window=20_000)

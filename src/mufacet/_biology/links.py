@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,14 @@ from scipy.special import stdtr
 from scipy.stats import false_discovery_control, pearson3, rankdata
 
 from .._core.cells import CellSource
-from .moments import CHUNK_CELLS, cell_sizes, power_sums, scaled, typical_sizes
+from .moments import cell_sizes, log_scaled, power_sums, typical_sizes
 
 POOL_PEAKS = 2000
 MIN_BACKGROUND = 10
+# Smaller than for other sums, because a chunk is copied to be transposed.
+_CHUNK_CELLS = 2048
 _BLOCK_GENES = 32
-_BLOCK_PAIRS = 20_000
+_BLOCK_PAIRS = 1000
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,10 @@ class PairedCells:
         self._always_measured: dict[str, np.ndarray] = {}
         self.n_cells = 0
         sums = [np.zeros((4, 1)), np.zeros((4, 1))]
-        for chunk in self._chunks():
-            self.n_cells += chunk[0].shape[0]
-            sums = [total + power_sums(x, np.ones(x.shape[0]), 3) for total, x in zip(sums, chunk, strict=True)]
+        for expression, counts, factors in self._chunks():
+            self.n_cells += len(factors)
+            sums[0] = sums[0] + power_sums(expression, np.ones(len(factors)), 3)
+            sums[1] = sums[1] + power_sums(counts, factors.astype(np.float64), 3)
         if self.n_cells < 3:
             raise ValueError(f"Only {self.n_cells} cells have both {rna!r} and {atac!r}, too few to correlate them.")
         self.genes, self.peaks = (self._spread(name, x) for name, x in zip(self._names, sums, strict=True))
@@ -51,17 +55,17 @@ class PairedCells:
         skewness = (cubes - 3 * mean * squares + 2 * mean**3) / np.where(varies, sd, 1) ** 3
         return Spread(mean, sd, skewness, sums[0] * (self._always_measured[name] & varies))
 
-    def _chunks(self) -> Iterator[list[csr_matrix]]:
-        for cells in self._source.chunks(CHUNK_CELLS):
+    def _chunks(self) -> Iterator[tuple[csr_matrix, csr_matrix, np.ndarray]]:
+        """Yield the normalised genes, and the counts of peaks with the factor that would normalise each cell's."""
+        for cells in self._source.chunks(_CHUNK_CELLS):
             paired = np.logical_and(*(cells.counts[name].measured for name in self._names))
             matrices = []
             for name in self._names:
                 counts = cells.counts[name] if paired.all() else cells.counts[name].take(paired)
                 measured = counts.panels[np.unique(counts.panel)].all(axis=0)
                 self._always_measured[name] = measured & self._always_measured.get(name, True)
-                matrices.append(scaled(counts.matrix, self._sizes[name] / cell_sizes(counts)))
-            np.log1p(matrices[0].data, out=matrices[0].data)
-            yield matrices
+                matrices.append((counts.matrix, self._sizes[name] / cell_sizes(counts)))
+            yield log_scaled(*matrices[0]), *matrices[1]
 
     def correlations(self, gene: np.ndarray, peak: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return Pearson's r of each pair, and of each distinct gene, in order of appearance, with each peak of a pool.
@@ -72,14 +76,15 @@ class PairedCells:
         starts = np.arange(0, len(genes), _BLOCK_GENES)
         bounds = np.searchsorted(gene_of, [*starts, len(genes)])
         near, far = np.zeros(len(gene)), np.zeros((len(genes), len(pool)), dtype=np.float32)
-        for expression, accessibility in self._chunks():
-            by_gene, by_peak = expression.T.tocsr(), accessibility.T.tocsr()
+        blocks = [(slice(*pairs), *np.unique(peak[slice(*pairs)], return_inverse=True)) for pairs in pairwise(bounds)]
+        for expression, counts, factors in self._chunks():
+            by_gene, by_peak = expression.T.tocsr(), counts.T.tocsr()
             pooled = by_peak[pool]
-            for start, first, last in zip(starts, bounds[:-1], bounds[1:], strict=True):
+            for start, (pairs, peaks, peak_of) in zip(starts, blocks, strict=True):
                 block = genes[start : start + _BLOCK_GENES]
                 centred = np.ascontiguousarray(by_gene[block].toarray().T) - self.genes.mean[block].astype(np.float32)
-                peaks, peak_of = np.unique(peak[first:last], return_inverse=True)
-                near[first:last] += (by_peak[peaks] @ centred)[peak_of, gene_of[first:last] - start]
+                centred *= factors[:, None]
+                near[pairs] += (by_peak[peaks] @ centred)[peak_of, gene_of[pairs] - start]
                 far[start : start + _BLOCK_GENES] += (pooled @ centred).T
         far /= self.genes.sd[genes, None] * self.n_cells
         far /= self.peaks.sd[pool]
@@ -99,7 +104,10 @@ def background_peaks(
     matched = np.empty((len(peaks), n_background), dtype=np.int16)
     for own in np.unique(chromosome[peaks]):
         here, elsewhere = chromosome[peaks] == own, np.flatnonzero(chromosome[pool] != own)
-        matched[here] = elsewhere[KDTree(traits[pool[elsewhere]]).query(traits[peaks[here]], n_background)[1]]
+        # Peaks of one width that are open in as many cells share a background.
+        distinct, alike = np.unique(traits[peaks[here]], axis=0, return_inverse=True)
+        nearest = KDTree(traits[pool[elsewhere]]).query(distinct, n_background)[1]
+        matched[here] = elsewhere.astype(np.int16)[nearest][alike.ravel()]
     return matched
 
 
@@ -128,7 +136,7 @@ def score_links(
     skewness = cells.genes.skewness[gene] * cells.peaks.skewness[peak] / np.sqrt(cells.n_cells)
     for start in range(0, len(gene), _BLOCK_PAIRS):
         rows = slice(start, start + _BLOCK_PAIRS)
-        background = with_pool[gene_of[rows, None], matched[peak_of[rows]]]
+        background = with_pool.take(gene_of[rows, None] * len(pool) + matched[peak_of[rows]])
         # No correlation is known better than sampling allows, however alike the background happens to be.
         spread = np.maximum(background.std(axis=1, ddof=1), cells.n_cells**-0.5)
         centre = background.mean(axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri, stdtr
 
-from .._core.cells import CellSource
+from .._data.study import Study
 from .moments import CELLS, DETECTED, LEVEL, SCALE, SQUARES, TOTAL, group_moments
 
 _TINY = 1e-12
@@ -106,7 +106,7 @@ def significant(result: Contrast, max_pvalue_adj: float) -> tuple[np.ndarray, np
 
 
 def marker_table(
-    source: CellSource,
+    study: Study,
     groups: np.ndarray,
     strata: np.ndarray | None = None,
     *,
@@ -116,16 +116,16 @@ def marker_table(
 ) -> pd.DataFrame:
     """List each group's markers in each modality, best first; ``group`` and ``feature`` hold positions."""
     comparison = Comparison(groups, strata)
-    moments = group_moments(source, comparison.blocks, comparison.n_blocks)
+    moments = group_moments(study, comparison.blocks, comparison.n_blocks)
     contrasts = ((name, *found) for name, sums in moments.items() for found in comparison.contrasts(sums))
     parts = []
     for name, group, result in contrasts:
         features, pvalues, adjusted = significant(result, max_pvalue_adj)
         score, change = result.score[features], result.log2_fold_change[features]
-        best = np.lexsort((features, -score))
+        best = np.arange(len(features))
         if min_log2_fold_change is not None:
-            best = best[(score[best] > 0) & (change[best] >= min_log2_fold_change)]
-        best = best[:n_top]
+            best = best[(score > 0) & (change >= min_log2_fold_change)]
+        best = best[np.lexsort((features[best], -score[best]))][:n_top]
         parts.append(
             {
                 "group": np.full(len(best), group),

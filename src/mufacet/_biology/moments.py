@@ -1,14 +1,19 @@
 """Sums over groups of cells, gathered in one pass over sparse counts."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 from scipy.sparse import csc_matrix, csr_matrix
 
 from .._core.cells import CellSource, Counts
+from .._data.study import Study
 
 # The moments: cells measured, cells with a count, and the sums of normalised counts, of tested values, of their
 # squares and of the factors by which cells were scaled.
 CELLS, DETECTED, LEVEL, TOTAL, SQUARES, SCALE = range(6)
 CHUNK_CELLS = 8192
+# Stored values summed at a time: few enough to stay in the processor's cache.
+_PIECE_VALUES = 2**18
 _DEPTH_SAMPLE = 1000
 _MAX_SUMS = 50_000_000
 
@@ -41,10 +46,11 @@ def typical_sizes(source: CellSource) -> dict[str, float]:
     }
 
 
-def scaled(matrix: csr_matrix, factors: np.ndarray) -> csr_matrix:
-    """Multiply each row by its factor."""
-    scale = np.repeat(factors.astype(np.float32), np.diff(matrix.indptr))
-    return csr_matrix((matrix.data * scale, matrix.indices, matrix.indptr), shape=matrix.shape)
+def log_scaled(matrix: csr_matrix, factors: np.ndarray) -> csr_matrix:
+    """Multiply each row by its factor, and take log1p."""
+    values = np.repeat(factors.astype(np.float32), np.diff(matrix.indptr))
+    values *= matrix.data
+    return csr_matrix((np.log1p(values, out=values), matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
 def power_sums(matrix: csr_matrix, factors: np.ndarray, highest: int) -> list[np.ndarray]:
@@ -57,31 +63,48 @@ def power_sums(matrix: csr_matrix, factors: np.ndarray, highest: int) -> list[np
     return sums
 
 
-def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float) -> None:
+def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float, features: np.ndarray | None) -> None:
     groups = np.where(counts.measured, groups, -1)
-    panels = counts.panels.astype(np.float64)
     factors = size / cell_sizes(counts).astype(np.float64)
-    for group in np.unique(groups[groups >= 0]):
-        rows = np.flatnonzero(groups == group)
-        block = counts.matrix[rows]
+    matrix, panels = counts.matrix, counts.panels.astype(np.float64)
+    if features is not None:
+        matrix, panels = matrix[:, features], panels[:, features]
+    # Each piece also costs a few passes over the features.
+    piece_values = max(_PIECE_VALUES, 16 * matrix.shape[1])
+    values_a_cell = max(1, matrix.nnz // len(groups))
+    for group, rows in _pieces(groups, piece_values // values_a_cell):
+        block = matrix[rows]
         detected, level, squares = power_sums(block, factors[rows], 2)
         # Genes and peaks stay linear: the mean logarithm of sparse counts rises with depth, whatever the scaling.
         total = level
         if counts.kind == "adt":
-            _, total, squares = power_sums(scaled(block, factors[rows]).log1p(), np.ones(len(rows)), 2)
+            _, total, squares = power_sums(log_scaled(block, factors[rows]), np.ones(len(rows)), 2)
         cells, scale = (np.bincount(counts.panel[rows], x, len(panels)) @ panels for x in (None, factors[rows]))
-        sums[:, group] += cells, detected, level, total, squares, scale
+        for moment, part in enumerate((cells, detected, level, total, squares, scale)):
+            sums[moment, group] += part
 
 
-def group_moments(source: CellSource, groups: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
-    """Return each modality's moments by groups by features; groups are coded in the source's order, -1 for none."""
-    sizes = typical_sizes(source)
-    moments: dict[str, np.ndarray] = {}
-    for cells in source.chunks(CHUNK_CELLS):
-        for name, counts in cells.counts.items():
-            if name not in moments:
-                moments[name] = empty_moments(n_groups, counts.matrix.shape[1], name)
-            _add_cells(moments[name], counts, groups[cells.index], sizes[name])
+def _pieces(groups: np.ndarray, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the rows of each group but -1, at most ``size`` at a time."""
+    order = np.argsort(groups, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+        if groups[rows[0]] >= 0:
+            yield from ((groups[rows[0]], piece) for piece in np.array_split(rows, -(-len(rows) // size)))
+
+
+def group_moments(
+    study: Study, groups: np.ndarray, n_groups: int, features: Mapping[str, np.ndarray] | None = None
+) -> dict[str, np.ndarray]:
+    """Return each modality's moments by groups by features; groups are coded in the study's order, -1 for none.
+
+    ``features`` limits the sums to some of each modality's. Cells are still sized on all.
+    """
+    sizes = typical_sizes(study)
+    moments = {name: empty_moments(n_groups, len(x), name) for name, x in (features or study.var_names).items()}
+    # Cells in memory come as one chunk, which is not a copy.
+    for cells in study.chunks(study.n_cells if study.in_memory else CHUNK_CELLS):
+        for name, sums in moments.items():
+            _add_cells(sums, cells.counts[name], groups[cells.index], sizes[name], features[name] if features else None)
     return moments
 
 
