@@ -23,7 +23,7 @@ def peak_links(
     data
         The cells.
     gene
-        The gene.
+        The gene. Case is ignored unless it tells two genes apart.
     key
         The key of the result of :func:`~mufacet.tl.link_peaks`.
     max_pvalue_adj
@@ -58,6 +58,6 @@ def peak_links(
     ax.scatter(distance[~linked], correlation[~linked], s=10, color="0.6", label="Other peaks")
     ax.scatter(distance[linked], correlation[linked], s=20, color="C3", label=f"Adjusted p ≤ {max_pvalue_adj:g}")
     ax.scatter([0], [0], marker=">", color="k", zorder=3, label="Transcription start")
-    ax.set(xlabel="Distance downstream of the start (kb)", ylabel="Correlation", title=label(gene))
+    ax.set(xlabel="Distance downstream of the start (kb)", ylabel="Correlation", title=label(table["gene"].iloc[0]))
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
     return finish(ax, show)

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from .._biology.tables import match_names
 from .._data.log import listing
 from .._data.lookup import Data, as_list, get_result
 
@@ -18,11 +19,16 @@ def stored(data: Data, key: str, part: str, call: str | None = None) -> Any:
 
 
 def rows_of(table: pd.DataFrame, column: str, wanted: str | Sequence[str] | None) -> pd.DataFrame:
-    """Keep the rows with some values in a column, in the order asked for; ``None`` keeps all."""
+    """Keep the rows with some values in a column, in the order asked for; ``None`` keeps all.
+
+    Case is ignored unless it tells two of the values apart.
+    """
     if wanted is None:
         return table
     names = [str(name) for name in as_list(wanted)]
-    absent = set(names) - set(table[column])
+    present = table[column].unique()
+    positions = match_names(names, present)
+    absent = {name for name, position in zip(names, positions, strict=True) if position < 0}
     if absent or not names:
-        raise KeyError(f"The result has no {column} {listing(sorted(absent))}, only {listing(table[column].unique())}.")
-    return pd.concat([table[table[column] == name] for name in dict.fromkeys(names)])
+        raise KeyError(f"The result has no {column} {listing(sorted(absent))}, only {listing(present)}.")
+    return pd.concat([table[table[column] == present[position]] for position in dict.fromkeys(positions)])
