@@ -165,3 +165,31 @@ def test_facets_are_drawn_on_the_embedding_that_they_were_found_in():
     mdata.obsm["X_pca"], mdata.obsm["X_facet_1"] = np.random.default_rng(0).normal(size=(2, 60, 2))
     mdata.uns["facet"] = {"params": {"use_rep": "X_pca"}}
     assert [ax.get_xlabel() for ax in mf.pl.clusterings(mdata, show=False)] == ["X_pca", "X_pca"]
+
+
+def test_a_gene_is_found_in_another_case_unless_that_is_ambiguous(results):
+    table = results.uns["peak_links"]["table"]
+    results.uns["peak_links"]["table"] = pd.concat(table.assign(gene=name) for name in ("Gad1", "Cs", "CS"))
+    assert mf.pl.peak_links(results, "GAD1", show=False).get_title() == "Gad1"
+    assert mf.pl.peak_links(results, "CS", show=False).get_title() == "CS"
+    with pytest.raises(KeyError, match="no gene 'cs'"):
+        mf.pl.peak_links(results, "cs")
+
+
+@pytest.mark.parametrize("name", ["markers", "enrichment"])
+def test_dot_plots_hold_their_keys_and_a_title(results, name):
+    ax = getattr(mf.pl, name)(results, show=False)
+    ax.set_title("Title")
+    ax.figure.draw_without_rendering()
+    assert all(ax.figure.bbox.contains(*corner) for corner in ax.get_tightbbox().corners())
+
+
+def test_dots_are_the_means_of_cells_sized_on_all_their_genes(results, monkeypatch):
+    monkeypatch.setattr("mufacet._biology.moments._PIECE_VALUES", 1)
+    shown = [7, 2, 30]
+    dots = mf.pl.markers(results, features={"rna": results["rna"].var_names[shown]}, show=False).collections[0]
+    counts = results["rna"].to_df().astype(float)
+    means = (
+        counts.div(counts.sum(axis=1), axis=0).iloc[:, shown].groupby(results.obs["cell_type"], observed=True).mean()
+    )
+    np.testing.assert_allclose(dots.get_array(), (means / means.max()).to_numpy().ravel(), rtol=1e-6)

@@ -1,6 +1,7 @@
 """Where a plot is drawn, and what becomes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import matplotlib.pyplot as plt
@@ -9,6 +10,10 @@ import scanpy as sc
 from matplotlib.axes import Axes
 
 Drawn = TypeVar("Drawn", Axes, list[Axes])
+
+_MARGIN_INCHES = 0.08
+# Left free for a title of the user's.
+_TITLE_INCHES = 0.25
 
 
 def panels(
@@ -24,15 +29,36 @@ def panels(
     n_rows = -(-n_panels // n_columns)
     figure = plt.figure(figsize=(size[0] * n_columns, size[1] * n_rows), layout="constrained")
     axes = [figure.add_subplot(n_rows, n_columns, i + 1) for i in range(n_panels)]
-    for new in axes:
-        new.grid(False)
-        new.spines[["top", "right"]].set_visible(False)
-    return axes
+    return [_bare(new) for new in axes]
+
+
+def _bare(ax: Axes) -> Axes:
+    ax.grid(False)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
 
 
 def panel(ax: Axes | None, size: tuple[float, float]) -> Axes:
     """Return the user's axes, or that of a new figure of ``size`` inches."""
     return panels(ax, 1, size)[0]
+
+
+@contextmanager
+def fitted_panel(ax: Axes | None, size: tuple[float, float]) -> Iterator[Axes]:
+    """Yield the user's axes, or new axes of ``size`` inches whose figure then grows to hold their labels.
+
+    This measures the labels once. A layout engine does so twice at every draw, which is slow where there are many.
+    """
+    if ax is not None:
+        yield panel(ax, size)
+        return
+    figure = plt.figure(figsize=size, layout="none")
+    new = _bare(figure.add_axes((0, 0, 1, 1)))
+    yield new
+    box = figure.get_tightbbox().padded(_MARGIN_INCHES)
+    width, height = box.width, box.height + _TITLE_INCHES
+    figure.set_size_inches(width, height)
+    new.set_position((-box.x0 / width, -box.y0 / height, size[0] / width, size[1] / height))
 
 
 def finish(drawn: Drawn, show: bool | None) -> Drawn | None:

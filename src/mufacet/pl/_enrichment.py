@@ -69,7 +69,7 @@ def enrichment(
         for value in ("overlap", "pvalue_adj")
     )
     most = int(np.nanmax(overlap))
-    ax = dot_grid(
+    with dot_grid(
         ax,
         np.nan_to_num(overlap) / most,
         -np.log10(pvalue.clip(min=1e-300)),
@@ -78,7 +78,7 @@ def enrichment(
         color_title="-log10 adjusted p",
         area_title="Genes",
         area_key={str(n): n / most for n in np.ceil(most * np.array([0.2, 0.5, 1])).astype(int)},
-    )
-    ax.grid(True, color="0.92")
-    ax.set_axisbelow(True)
+    ) as ax:
+        ax.grid(True, color="0.92")
+        ax.set_axisbelow(True)
     return finish(ax, show)

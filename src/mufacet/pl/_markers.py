@@ -80,21 +80,21 @@ def markers(
     counts = {name: slot for name, slot in counts.items() if name in located} if isinstance(counts, dict) else counts
     kinds = {source.name: source.kind for source in sources}
     study = read_study(data, modalities=kinds, layer=counts, require_counts=False)
-    observed = group_moments(study, study.from_user_order(groups.codes), n_groups)
+    observed = group_moments(study, study.from_user_order(groups.codes), n_groups, located)
     areas, colors, names, area_key = [], [], [], {}
     for source in sources:
         shown, moments = located[source.name], observed[source.name]
-        fraction = _means(moments, DETECTED, shown)
+        fraction = _means(moments, DETECTED)
         if layer is not None:
-            moments = layer_moments(data, source, layer, groups.codes, n_groups)
-        level = _means(moments, LEVEL, shown)
+            moments = layer_moments(data, source, layer, groups.codes, n_groups)[:, :, shown]
+        level = _means(moments, LEVEL)
         areas.append(fraction / max(fraction.max(), 1e-12))
         colors.append(level / np.maximum(level.max(axis=0), 1e-12))
         names += labels(source.var.index[shown])
         where = f" in {label(source.name, 12)}" if len(sources) > 1 else ""
         area_key[f"{fraction.max():.0%}{where}"] = 1.0
 
-    ax = dot_grid(
+    with dot_grid(
         ax,
         # A trace of area keeps an estimate's colour in sight where nothing was observed.
         np.hstack(areas).clip(min=0.02),
@@ -104,17 +104,22 @@ def markers(
         color_title="Relative mean" if layer is None else f"Relative mean\n({label(layer, 12)})",
         area_title="Cells with a count",
         area_key=area_key,
-    )
-    ends = np.cumsum([area.shape[1] for area in areas]) - 0.5
-    for source, start, end in zip(sources, [-0.5, *ends], ends) if len(sources) > 1 else ():
-        ax.text(
-            (start + end) / 2, 1.01, label(source.name), transform=ax.get_xaxis_transform(), ha="center", va="bottom"
-        )
-    for end in ends[:-1]:
-        ax.axvline(end, color="0.5", linewidth=0.8)
-    ax.set_ylabel(label(groupby))
+    ) as ax:
+        ends = np.cumsum([area.shape[1] for area in areas]) - 0.5
+        for source, start, end in zip(sources, [-0.5, *ends], ends) if len(sources) > 1 else ():
+            ax.text(
+                (start + end) / 2,
+                1.01,
+                label(source.name),
+                transform=ax.get_xaxis_transform(),
+                ha="center",
+                va="bottom",
+            )
+        for end in ends[:-1]:
+            ax.axvline(end, color="0.5", linewidth=0.8)
+        ax.set_ylabel(label(groupby))
     return finish(ax, show)
 
 
-def _means(moments: np.ndarray, moment: int, features: np.ndarray) -> np.ndarray:
-    return moments[moment][:, features] / np.maximum(moments[CELLS][:, features], 1)
+def _means(moments: np.ndarray, moment: int) -> np.ndarray:
+    return moments[moment] / np.maximum(moments[CELLS], 1)
