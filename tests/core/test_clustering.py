@@ -7,7 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 from mufacet._core import clustering
 from mufacet._core.clustering import cut
 from mufacet._core.merging import modularity
-from mufacet._core.neighbors import nearest_neighbors, neighbor_graph, neighbor_vote
+from mufacet._core.neighbors import Search, nearest_neighbors, neighbor_graph, neighbor_vote
 
 
 def blobs(sizes, seed=0, n_dimensions=12):
@@ -86,6 +86,6 @@ def test_approximate_graph_finds_most_neighbours_and_never_the_cell_itself():
 
 def test_votes_sum_to_one_and_follow_the_neighbours():
     points, labels = blobs([60, 60])
-    votes = neighbor_vote(points[::2], points[1::2], torch.tensor(labels[1::2]))
+    votes = neighbor_vote(points[::2], Search(points[1::2]), torch.tensor(labels[1::2]))
     torch.testing.assert_close(votes.sum(1), torch.ones(60))
     np.testing.assert_array_equal(votes.argmax(1), labels[::2])

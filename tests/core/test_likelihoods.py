@@ -38,20 +38,21 @@ def test_likelihood_matches_a_dense_reference_in_value_and_gradient(name, dtype,
         torch.testing.assert_close(got.double(), wanted, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_tiles_hold_exactly_the_matrix(seed):
+@pytest.mark.parametrize(("seed", "density"), [(0, 0.0), (1, 0.02), (2, 0.3), (3, 0.3), (4, 1.0)])
+def test_tiles_hold_exactly_the_matrix(placed, seed, density):
     rng = np.random.default_rng(seed)
     n_cells, n_features = rng.integers(3, 70, 2)
-    matrix = sparse.random(n_cells, n_features, density=0.3, format="csr", dtype=np.float32, random_state=seed)
+    matrix = sparse.random(n_cells, n_features, density=density, format="csr", dtype=np.float32, random_state=seed)
     minibatches = deal_cells(n_cells, 16, seed)
     blocks = deal_features(np.arange(n_features), matrix.getnnz(0), 10)
-    tiles = Tiles.cut(matrix, minibatches, blocks, torch.device("cpu"))
+    tiles = Tiles.cut(placed(matrix), minibatches, blocks)
 
     assert set(minibatches.ravel()) == set(range(n_cells))
     assert len(set(blocks.ravel())) == blocks.size > n_features - len(blocks)
     for i, rows in enumerate(minibatches):
         for j, columns in enumerate(blocks):
-            positions, values = tiles.entries(torch.tensor([i]), torch.tensor([j]))
+            indices = torch.tensor([[i], [j]], device=tiles.values.device)
+            positions, values = (part.cpu() for part in tiles.entries(*indices))
             dense = torch.zeros(len(rows) * len(columns)).index_add_(0, positions, values)
             np.testing.assert_array_equal(dense.reshape(len(rows), -1), matrix[rows][:, columns].toarray())
 

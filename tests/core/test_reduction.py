@@ -10,7 +10,6 @@ from mufacet._core.cells import Cells, Counts
 from mufacet._core.features import dispersion, select_features
 from mufacet._core.joint import JointReduction
 from mufacet._core.reduction import Reduction, spike_reliability
-from mufacet._core.sparse import SparseMatrix
 
 
 def counts_of(matrix, kind="rna"):
@@ -20,13 +19,6 @@ def counts_of(matrix, kind="rna"):
 def simulated(**options):
     mdata = mf.datasets.simulate(600, n_genes=300, n_peaks=600, n_states=1, **options)
     return Cells.plain({name: counts_of(adata.X, name) for name, adata in mdata.mod.items()})
-
-
-def test_sparse_products_match_scipy():
-    matrix = sparse.random(30, 20, density=0.1, format="csr", random_state=0)
-    dense = np.random.default_rng(0).normal(size=(30, 20))
-    np.testing.assert_allclose(SparseMatrix(matrix) @ torch.tensor(dense.T), matrix @ dense.T)
-    np.testing.assert_allclose(SparseMatrix(matrix).T @ torch.tensor(dense), matrix.T @ dense)
 
 
 def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
@@ -42,7 +34,7 @@ def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
 def test_leading_components_match_a_dense_svd():
     counts, reduction = simulated().counts["rna"], Reduction()
     scores = reduction.fit_transform(counts, 0).numpy()
-    dense = reduction.normalizer.transform(counts).toarray().astype(np.float64)
+    dense = reduction.normalizer.transform(counts).dense().numpy().astype(np.float64)
     left, singular, _ = np.linalg.svd(dense - dense.mean(0), full_matrices=False)
     np.testing.assert_allclose(reduction.variances[:3], singular[:3] ** 2 / len(dense), rtol=1e-3)
     np.testing.assert_allclose(np.abs(scores[:, :3].T @ left[:, :3]).diagonal() / len(dense) ** 0.5, 1, atol=1e-3)

@@ -25,7 +25,8 @@ def mosaic(mdata):
 
 
 @pytest.fixture(params=["memory", "h5mu", "zarr"])
-def study(request, mosaic, tmp_path, streaming):
+def study(request, mosaic, tmp_path, streaming, monkeypatch):
+    monkeypatch.setattr("mufacet._data.backed._BLOCK_ROWS", 16)
     data = mosaic
     if request.param == "h5mu":
         mosaic.write(tmp_path / "cells.h5mu")

@@ -1,4 +1,5 @@
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,34 +54,41 @@ def test_every_step_is_the_same_calls_and_reads_nothing_on_the_host(training):
     assert not names & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "_unique2", "bincount"}
 
 
-def test_a_graph_takes_each_step_once_and_is_recorded_again_for_a_new_shard(monkeypatch):
-    taken, recording = [], []
+def test_a_graph_takes_each_step_once_and_is_recorded_once_for_each_shard(monkeypatch, training):
+    taken, recorded = [], []
 
     class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            assert pool == ("shared" if recorded else None)
+
+        def capture_end(self):
+            self.shard = taken.pop()[1]
+            recorded.append(self.shard)
+
+        def pool(self):
+            return "shared"
+
         def replay(self):
             taken.append(("replayed", self.shard))
 
-    @contextmanager
-    def record(graph, stream):
-        recording.append(graph)
-        yield
-        graph.shard = taken.pop()[1]
-
     stream = SimpleNamespace(wait_stream=lambda other: None)
-    fakes = {"Stream": lambda: stream, "current_stream": lambda: stream, "stream": nullcontext}
-    for name, fake in {**fakes, "CUDAGraph": Graph, "graph": record}.items():
+    fakes = {"Stream": lambda: stream, "current_stream": lambda: stream, "stream": nullcontext, "CUDAGraph": Graph}
+    for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    step = StepGraph(lambda shard: taken.append(("eager", shard)))
-    for shard in ["a"] * (STEPS_BEFORE_CAPTURE + 2) + ["b"] * 2:
-        step(shard)
-    assert taken == [("eager", "a")] * STEPS_BEFORE_CAPTURE + [("replayed", "a")] * 2 + [("replayed", "b")] * 2
-    assert len(recording) == 2
+    shards = {"a": training.shard, "b": replace(training.shard)}
+    step = StepGraph(lambda shard: taken.append(("eager", "a" if shard is training.shard else "b")))
+    for name in "a" * STEPS_BEFORE_CAPTURE + "aabba":
+        step(shards[name])
+    assert taken == [("eager", "a")] * STEPS_BEFORE_CAPTURE + [("replayed", name) for name in "aabba"]
+    assert recorded == ["a", "b"]
+    del shards["b"]
+    assert list(step.graphs) == [training.shard]
 
 
 @pytest.mark.parametrize("resident", [True, False])
 def test_an_epoch_of_shards_holds_every_cell_and_is_kept_only_if_it_fits(training, monkeypatch, resident):
-    monkeypatch.setattr(shards, "RESIDENT_COUNTS", 10**9 if resident else 1)
-    source = shards.stream(training.study, training.joint, training.objective.blocks, 100, 50, 0)
+    monkeypatch.setattr(shards, "RESIDENT_BYTES", 10**9 if resident else 1)
+    source = shards.stream(training.study, training.joint, training.objective.blocks, 100, 50, range(2))
     first, second, third = next(source), next(source), next(source)
     seen = torch.cat([first.points, second.points]).flatten(0, 1)
     np.testing.assert_allclose(seen[:, 0].sort().values, training.shard.points[..., 0].ravel().sort().values, atol=1e-5)

@@ -6,7 +6,8 @@ import torch
 from scipy.sparse import csr_matrix
 
 import mufacet as mf
-from mufacet._core.cells import Counts
+from mufacet._core.sparse import place
+from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.target import Target
 
 
@@ -32,11 +33,11 @@ def _problem(seed: int, *, gaps: bool = False, batches: bool = False) -> Problem
             panels, panel = np.vstack([panels, rng.random((2, width)) < 0.7]), rng.integers(-1, 3, n_cells)
         masks.append(panels[panel] & (panel >= 0)[:, None])
         values = rng.poisson(scores @ rng.gamma(0.6, 2, (3, width))) * masks[-1]
-        blocks.append(Counts(csr_matrix(values, dtype=np.float64), "other", panel, panels))
+        blocks.append(Block(place(csr_matrix(values, dtype=np.float64)), panel, panels))
     mask = np.hstack(masks)
     offsets, decoder = rng.normal(size=(2 * batches, n_cells)), rng.normal(0, 0.2, (2 * batches, sum(widths)))
-    dense = (np.hstack([block.matrix.toarray() for block in blocks]) - offsets.T @ decoder) * mask
-    return Problem(Target(blocks, "cpu", torch.tensor(offsets), torch.tensor(decoder)), dense, mask, labels)
+    dense = (np.hstack([block.matrix.dense() for block in blocks]) - offsets.T @ decoder) * mask
+    return Problem(Target(blocks, torch.tensor(offsets), torch.tensor(decoder)), dense, mask, labels)
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,9 @@ from scipy.optimize import brentq, minimize
 from scipy.sparse import csr_matrix
 from sklearn.decomposition import NMF
 
-from mufacet._core.cells import Counts
 from mufacet._core.neighbors import neighbor_graph
+from mufacet._core.sparse import place
+from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.graph import Graph, choose_anchors
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.projection import Prior, project
@@ -50,7 +51,7 @@ def dense_terms(case, laplacian, w, h, b, f):
 
 
 def plain_target(values):
-    return Target([Counts.complete(csr_matrix(values, dtype=np.float32), "other")])
+    return Target([Block.complete(place(csr_matrix(values, dtype=np.float32)))])
 
 
 @CASES
@@ -125,7 +126,7 @@ def test_planted_factors_come_back_from_a_third_of_the_entries_missing(seed):
         rng.gamma(1, 1, (5, 90)) * (rng.random((5, 90)) < 0.4),
     )
     panels, panel = np.arange(90) % 3 != np.arange(3)[:, None], np.arange(200) % 3
-    target = Target([Counts(csr_matrix(w @ h * panels[panel]), "other", panel, panels)])
+    target = Target([Block(place(csr_matrix(w @ h * panels[panel])), panel, panels)])
     found = factorize(target, 5, RIDGE, tol=1e-6, max_iter=100)
     assert match(torch.tensor(h), found.loadings)[1].min() > 0.99
     unseen = ~panels[panel]

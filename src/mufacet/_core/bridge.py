@@ -12,7 +12,6 @@ from .fitted import Fitted
 from .joint import JointReduction
 from .kmeans import kmeans
 from .readout import ridge_regression
-from .sparse import column_sums
 
 # Antibody counts span orders of magnitude. Their logarithm would be swayed by the background, this root much less.
 ROOT = 4
@@ -53,7 +52,7 @@ class Bridge(Fitted):
         self.coefficients = ridge_regression(replace(counts, matrix=counts.matrix.power(1 / ROOT)), terms, ridge)
         # The power of a mean root is too small; each antibody's total puts that right.
         fitted = self._uncalibrated(terms) * terms.new_tensor(counts.panels[counts.panel] & counts.measured[:, None])
-        self.calibration = terms.new_tensor(column_sums(counts.matrix)) / fitted.sum(0).clamp(min=1e-30)
+        self.calibration = terms.new_tensor(counts.on(terms.device).column_sums()) / fitted.sum(0).clamp(min=1e-30)
 
     def forward(self, joint: JointReduction, cells: Cells, positions: Tensor, library_size: float | None) -> Tensor:
         """Give expected counts, cells by antibodies, at the predicted depth or at ``library_size``."""

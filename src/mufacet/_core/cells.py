@@ -1,11 +1,14 @@
 """Cells as the mathematics sees them: aligned arrays with no names."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, Self
 
 import numpy as np
+import torch
 from scipy.sparse import csr_matrix
+
+from .sparse import SparseMatrix, place
 
 Kind = Literal["rna", "atac", "adt", "other"]
 
@@ -26,6 +29,7 @@ class Counts:
     panels: np.ndarray
     preferred: np.ndarray | None = None
     normalized: bool = False
+    _placed: dict[torch.device, SparseMatrix] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def complete(cls, matrix: csr_matrix, kind: Kind) -> Self:
@@ -37,6 +41,12 @@ class Counts:
     def measured(self) -> np.ndarray:
         """Whether each cell has this modality."""
         return self.panel >= 0
+
+    def on(self, device: torch.device) -> SparseMatrix:
+        """Give the matrix on a device, to which it is copied only once."""
+        if device not in self._placed:
+            self._placed[device] = place(self.matrix, device)
+        return self._placed[device]
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """Keep some of the cells."""

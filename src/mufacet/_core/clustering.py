@@ -96,7 +96,7 @@ class ClusterRule(Fitted):
     def assign(self, points: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Give each point's cluster, and its probability."""
         labels, confidence = np.empty(len(points), np.int64), np.empty(len(points), np.float32)
-        for rows in row_blocks(len(points), points.shape[1] + self.n_clusters):
+        for rows in row_blocks(len(points), points.shape[1] + self.n_clusters, self.centre.device):
             sphere = on_sphere((points[rows].to(self.centre) - self.centre) / self.radius) - self.sphere_centre
             best = floored_softmax(torch.addmm(self.biases, on_sphere(sphere @ self.axes), self.weights)).max(1)
             labels[rows], confidence[rows] = best.indices.numpy(force=True), best.values.numpy(force=True)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from .devices import sum_by
+
 
 class Design:
     """One column for each continuous covariate, then one for each level of each categorical covariate.
@@ -38,15 +40,14 @@ class Design:
         """Multiply the transpose by a matrix that has a row for each cell."""
         sums = points.new_zeros(self.n_columns, points.shape[1])
         for columns, values in zip(self.columns.T, self.values.T):
-            sums.index_add_(0, columns, points * values[:, None])
+            sums += sum_by(columns, points * values[:, None], self.n_columns)
         return sums
 
     def gram(self) -> Tensor:
         """Give the products of the columns with one another."""
         places = self.columns[:, :, None] * self.n_columns + self.columns[:, None, :]
         products = self.values[:, :, None] * self.values[:, None, :]
-        gram = products.new_zeros(self.n_columns**2).index_add_(0, places.flatten(), products.flatten())
-        return gram.view(self.n_columns, -1)
+        return sum_by(places.flatten(), products.flatten(), self.n_columns**2).view(self.n_columns, -1)
 
     def occupied(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Go through the columns that are not all zero: the column's number, its cells and their values."""

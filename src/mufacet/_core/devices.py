@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
+HOST = torch.device("cpu")
 BLOCK_ELEMENTS = 2**22
+# A GPU is idle while small blocks are being launched.
+CUDA_BLOCK_ELEMENTS = 2**25
 
 
 def resolve_device(accelerator: str) -> torch.device:
@@ -21,8 +25,21 @@ def resolve_device(accelerator: str) -> torch.device:
     return torch.device(name)
 
 
-def row_blocks(n_rows: int, row_size: int) -> Iterator[slice]:
-    """Split rows into blocks whose dense form takes a few megabytes."""
-    step = max(1, BLOCK_ELEMENTS // max(1, row_size))
+def row_blocks(n_rows: int, row_size: int, device: torch.device = HOST) -> Iterator[slice]:
+    """Split rows into blocks whose dense form takes a bounded part of the memory of a device."""
+    n_elements = CUDA_BLOCK_ELEMENTS if device.type == "cuda" else BLOCK_ELEMENTS
+    step = max(1, n_elements // max(1, row_size))
     for start in range(0, n_rows, step):
         yield slice(start, min(start + step, n_rows))
+
+
+def sum_by(groups: Tensor, values: Tensor, n_groups: int) -> Tensor:
+    """Add up the rows of ``values`` within each group."""
+    # A GPU adds in a new order each time. In float64 that is lost in rounding the result, so a seed repeats a run.
+    exact = values.double() if values.is_cuda else values
+    return exact.new_zeros((n_groups, *values.shape[1:])).index_add_(0, groups, exact).to(values.dtype)
+
+
+def pick(table: Tensor, index: Tensor) -> Tensor:
+    """Give ``table[index]`` for a one-element index, without reading the index on the host."""
+    return table.index_select(0, index).squeeze(0)

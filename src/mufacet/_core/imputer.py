@@ -47,7 +47,7 @@ class Imputer(nn.Module):
         columns = slice(None) if np.array_equal(features, np.arange(n_features)) else features
         terms = self.basis(embedding, cells)
         values = np.empty((len(cells), len(features)), np.float32)
-        for rows in row_blocks(len(cells), 4 * n_features):
+        for rows in row_blocks(len(cells), 4 * n_features, terms.device):
             values[rows] = readout(counts.take(rows), terms[rows], library_size)[:, columns].numpy(force=True)
         for bridge in self.bridges:
             if bridge.name == name and not counts.measured.all():

@@ -14,6 +14,7 @@ from .cells import Cells, Kind
 from .fitted import Fitted
 from .neighbors import nearest_neighbors
 from .reduction import Reduction
+from .sparse import SparseMatrix
 
 N_DONORS = 4_096
 N_NEIGHBOURS = 10
@@ -71,14 +72,22 @@ class JointReduction(Fitted):
 
         ``shares`` sets every modality's weight, in place of the learned ones.
         """
-        points = self.fit_uncorrected(cells, seed, shares)
+        points = self.fit_uncorrected(cells, seed, shares, {})
         return points - self.offsets(points, cells)
 
-    def fit_uncorrected(self, cells: Cells, seed: int, shares: dict[str, float] | None = None) -> Tensor:
-        """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them."""
+    def fit_uncorrected(
+        self, cells: Cells, seed: int, shares: dict[str, float] | None, normalized: dict[str, SparseMatrix]
+    ) -> Tensor:
+        """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them.
+
+        ``normalized`` holds the values of the modalities whose normalisers have been fitted already.
+        """
         measured = self._measured(cells)
         check_donors(self.names, measured)
-        scores = [reduction.fit_transform(cells.counts[name], seed) for name, reduction in self.reductions.items()]
+        scores = [
+            reduction.fit_transform(cells.counts[name], seed, normalized.get(name))
+            for name, reduction in self.reductions.items()
+        ]
         self._vouch_for_small_panels(scores, measured)
         warn_if_unrelated(self.names, scores, [part.reliability for part in self.reductions.values()], measured)
         variances = torch.cat(
@@ -101,7 +110,7 @@ class JointReduction(Fitted):
 
     def transform(self, cells: Cells) -> Tensor:
         """Give the cells' positions; each depends on that cell alone."""
-        points = self.uncorrected(cells)
+        points = self.uncorrected(cells, {})
         return points - self.offsets(points, cells)
 
     def offsets(self, points: Tensor, cells: Cells) -> Tensor:
@@ -114,7 +123,7 @@ class JointReduction(Fitted):
             return self
         groups, covariates = self._design(cells)
         copy = deepcopy(self)
-        copy.correction = self.correction.adapted(self.uncorrected(cells), groups, cells.n_levels, covariates)
+        copy.correction = self.correction.adapted(self.uncorrected(cells, {}), groups, cells.n_levels, covariates)
         return copy
 
     def _vouch_for_small_panels(self, scores: list[Tensor], measured: np.ndarray) -> None:
@@ -134,10 +143,10 @@ class JointReduction(Fitted):
         absent = np.zeros(len(cells), dtype=bool)
         return np.column_stack([cells.counts[name].measured if name in cells.counts else absent for name in self.names])
 
-    def uncorrected(self, cells: Cells) -> Tensor:
-        """Give the cells' positions with the batch effects still in them."""
+    def uncorrected(self, cells: Cells, normalized: dict[str, SparseMatrix]) -> Tensor:
+        """Give the cells' positions with the batch effects still in them, using the ``normalized`` values at hand."""
         scores = [
-            reduction.transform(cells.counts[name])
+            reduction.transform(cells.counts[name], normalized.get(name))
             if name in cells.counts
             else self.weights.new_zeros(len(cells), width)
             for (name, reduction), width in zip(self.reductions.items(), self.widths, strict=True)

@@ -3,34 +3,34 @@
 import torch
 from torch import Tensor
 
-from .devices import row_blocks
+from .devices import pick, row_blocks, sum_by
 
 
 def nearest_centre(points: Tensor, centres: Tensor) -> Tensor:
     """Give the index of each point's nearest centre."""
     norms = centres.square().sum(1)
-    blocks = row_blocks(len(points), len(centres))
+    blocks = row_blocks(len(points), len(centres), points.device)
     return torch.cat([torch.addmm(norms, points[rows], centres.T, alpha=-2).min(1).indices for rows in blocks])
 
 
 def group_means(points: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Give each group's mean and size; an empty group's mean is zero."""
     sizes = torch.bincount(labels, minlength=k)
-    sums = points.new_zeros((k, points.shape[1])).index_add_(0, labels, points)
-    return sums / sizes.clamp_min(1)[:, None], sizes
+    return sum_by(labels, points, k) / sizes.clamp_min(1)[:, None], sizes
 
 
 def spread_centres(points: Tensor, k: int, seed: int) -> Tensor:
     """Draw ``k`` of the points, each in proportion to its squared distance from those before (k-means++)."""
     draws = torch.rand(k, generator=torch.Generator().manual_seed(seed)).to(points.device)
-    norms = points.square().sum(1)
-    chosen = [(draws[0] * len(points)).long().clamp_max(len(points) - 1)]
+    norms, doubled = points.square().sum(1), 2 * points
+    chosen = [(draws[:1] * len(points)).long().clamp_max(len(points) - 1)]
     distance = torch.full_like(norms, torch.inf)
-    for draw in draws[1:]:
-        distance = torch.minimum(distance, (norms + norms[chosen[-1]] - 2 * points @ points[chosen[-1]]).clamp_min(0))
+    for draw in draws[1:, None]:
+        last = chosen[-1]
+        distance = torch.minimum(distance, (norms + pick(norms, last) - doubled @ pick(points, last)).clamp_min(0))
         total = distance.cumsum(0)
         chosen.append(torch.searchsorted(total, draw * total[-1]).clamp_max(len(points) - 1))
-    return points[torch.stack(chosen)]
+    return points[torch.cat(chosen)]
 
 
 def kmeans(points: Tensor, k: int, *, seed: int, n_iter: int = 20) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ def nearest_neighbors(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor,
     norms = reference.square().sum(1)
     indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
     distances = query.new_empty((len(query), k))
-    for rows in row_blocks(len(query), len(reference)):
+    for rows in row_blocks(len(query), len(reference), query.device):
         distances[rows], indices[rows] = torch.addmm(norms, query[rows], reference.T, alpha=-2).topk(k, largest=False)
     return indices, (distances + query.square().sum(1, keepdim=True)).clamp_min(0)
 
@@ -57,23 +57,30 @@ class Regions:
         return region.argsort(stable=True).split(torch.bincount(region, minlength=len(self.centres)).tolist())
 
 
-def _search(query: Tensor, reference: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    if len(reference) <= EXACT_UP_TO.get(reference.device.type, EXACT_UP_TO_ON_ACCELERATOR):
-        return nearest_neighbors(query, reference, k)
-    return Regions(reference, seed).neighbors(query, k)
+class Search:
+    """Finds neighbours among fixed reference points: exactly, unless they are so many that regions are quicker."""
+
+    def __init__(self, reference: Tensor, seed: int = 0) -> None:
+        self.reference = reference
+        is_small = len(reference) <= EXACT_UP_TO.get(reference.device.type, EXACT_UP_TO_ON_ACCELERATOR)
+        self._regions = None if is_small else Regions(reference, seed)
+
+    def neighbors(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Give the indices and squared distances of each query's ``k`` nearest reference points."""
+        return self._regions.neighbors(query, k) if self._regions else nearest_neighbors(query, self.reference, k)
 
 
 def neighbor_graph(points: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """Find each point's ``k`` nearest others: indices and squared distances, approximate when there are many."""
-    indices, distances = _search(points, points, k + 1, seed)
+    indices, distances = Search(points, seed).neighbors(points, k + 1)
     is_self = indices == torch.arange(len(points), device=points.device)[:, None]
     # Among duplicates a point need not come first, or at all.
     keep = is_self.int().argsort(dim=1, stable=True)[:, :-1]
     return indices.gather(1, keep), distances.gather(1, keep)
 
 
-def neighbor_vote(query: Tensor, reference: Tensor, codes: Tensor, k: int = 15) -> Tensor:
+def neighbor_vote(query: Tensor, search: Search, codes: Tensor, k: int = 15) -> Tensor:
     """Give each query's share of each code among its nearest reference points, the nearer counting for more."""
-    indices, distances = _search(query, reference, k)
+    indices, distances = search.neighbors(query, k)
     weights = torch.softmax(-2 * distances / distances[:, -1:].clamp_min(1e-12), dim=1)
     return query.new_zeros((len(query), int(codes.max()) + 1)).scatter_add_(1, codes[indices], weights)

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from scipy.sparse import csr_matrix
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from .cells import Counts
-from .devices import row_blocks
+from .devices import row_blocks, sum_by
 from .fitted import Fitted
 from .kmeans import group_means, nearest_centre
 from .mixture import floored_softmax
 from .poisson import poisson_regression
-from .sparse import SparseMatrix, column_sums, per_entry, row_sums, with_values
+from .sparse import SparseMatrix
 
 # Groups of cells times features in one regression; beyond it, like cells are pooled.
 BUDGET = 500_000
@@ -22,9 +21,10 @@ MIN_GROUPS = 192
 N_PANEL_ROUNDS = 6
 
 
-def targets(counts: Counts) -> csr_matrix:
+def targets(counts: Counts, device: torch.device) -> SparseMatrix:
     """Give what decoders fit: counts, or for ATAC whether a peak was seen."""
-    return with_values(counts.matrix, np.ones_like(counts.matrix.data)) if counts.kind == "atac" else counts.matrix
+    matrix = counts.on(device)
+    return matrix.with_values(matrix.values > 0) if counts.kind == "atac" else matrix
 
 
 def panel_groups(counts: Counts) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -39,7 +39,7 @@ def panel_groups(counts: Counts) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 def ridge_regression(counts: Counts, terms: Tensor, ridge: Tensor) -> Tensor:
     """Regress each feature on the terms, over the cells that measured it."""
-    coefficients = (SparseMatrix(counts.matrix, terms.device).T @ terms).T.contiguous()
+    coefficients = (counts.on(terms.device).T @ terms).T.contiguous()
     for features, cells in panel_groups(counts):
         gram = terms[cells].T @ terms[cells]
         damping = ridge + torch.finfo(gram.dtype).eps * (1 + gram.diagonal())
@@ -79,10 +79,10 @@ class Readout(Fitted):
         """Learn from the cells that have the modality."""
         if not counts.measured.all():
             terms, counts = terms[counts.measured], counts.take(counts.measured)
-        matrix = targets(counts)
-        depth = totals = terms.new_tensor(row_sums(matrix))
+        matrix = targets(counts, terms.device)
+        depth = totals = terms.new_tensor(matrix.row_sums())
         pooled, group = _pooled(terms, totals, max(MIN_GROUPS, BUDGET // matrix.shape[1]), seed)
-        moments = (SparseMatrix(matrix, terms.device).T @ pooled[group]).T
+        moments = (matrix.T @ pooled[group]).T
         panel, panels = (
             torch.as_tensor(counts.panel, dtype=torch.long, device=terms.device),
             terms.new_tensor(counts.panels),
@@ -93,8 +93,8 @@ class Readout(Fitted):
             if turn:
                 depth = totals / (floored_softmax(pooled @ self.coefficients) @ panels.T)[group, panel]
             for features, cells in panel_groups(counts):
-                exposure = terms.new_zeros(len(pooled)).index_add_(0, group[cells], depth[cells])[:, None] + 1e-6
-                for block in row_blocks(len(features), 4 * len(pooled)):
+                exposure = sum_by(group[cells], depth[cells], len(pooled))[:, None] + 1e-6
+                for block in row_blocks(len(features), 4 * len(pooled), terms.device):
                     columns = features[block]
                     self.coefficients[:, columns], fitted = poisson_regression(
                         pooled, exposure, moments[:, columns], precision
@@ -103,9 +103,8 @@ class Readout(Fitted):
         self.depth_coefficients = torch.linalg.solve(terms.T @ terms + precision.diag(), terms.T @ depth.log())
         self.depth_range = torch.stack(depth.aminmax())
         # For gamma-Poisson counts, x (x - 1) has the mean (1 + dispersion) times the squared mean.
-        pairs = column_sums(
-            matrix, matrix.data * (matrix.data - 1).clip(0) / per_entry(matrix, depth.numpy(force=True))
-        )
+        products = matrix.values * (matrix.values - 1).clip(0)
+        pairs = matrix.with_values(products / matrix.of_rows(depth.numpy(force=True))).column_sums()
         # Twice the standard error is taken off, so that Poisson noise is not mistaken for spread.
         error = (2 / (squares * depth.mean()).clamp_min(1e-6)).sqrt()
         self.dispersion = (terms.new_tensor(pairs) / squares.clamp_min(1e-20) - 1 - 2 * error).clamp(0, 10)
@@ -113,7 +112,7 @@ class Readout(Fitted):
     def forward(self, counts: Counts, terms: Tensor, library_size: float | None) -> Tensor:
         """Give expected counts, or for ATAC probabilities, at each cell's own depth or at ``library_size``."""
         rates = floored_softmax(terms @ self.coefficients)
-        totals = terms.new_tensor(row_sums(targets(counts)))[:, None]
+        totals = terms.new_tensor(targets(counts, terms.device).row_sums())[:, None]
         seen = totals.sign() if counts.panels.all() else totals.sign() * terms.new_tensor(counts.panels[counts.panel])
         share = 1 if counts.panels.all() else (rates * seen).sum(1, keepdim=True)
         usual = (terms @ self.depth_coefficients).exp().clamp(*self.depth_range)[:, None]
@@ -123,7 +122,7 @@ class Readout(Fitted):
             return rates.mul_(depth).tanh_()
         # The posterior mean: a feature that varies beyond the embedding keeps part of the cell's own count.
         spread = self.dispersion * seen
-        kept = torch.as_tensor(counts.matrix.toarray(), device=terms.device).mul_(spread).add_(1)
+        kept = counts.on(terms.device).dense().mul_(spread).add_(1)
         rates = kept.mul_(rates).div_(spread.mul_(rates).mul_(depth).add_(1))
         return normalize(rates, p=1, dim=1, eps=1e-30).mul_(depth if library_size is None else library_size)
 

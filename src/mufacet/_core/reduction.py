@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.sparse import csr_matrix
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -61,10 +60,13 @@ class Reduction(Fitted):
         super().__init__("mean", "loadings", "variances", "noise", "reliability")
         self.normalizer = Normalizer()
 
-    def fit_transform(self, counts: Counts, seed: int) -> Tensor:
-        """Find the components by randomised subspace iteration, and give the scores."""
+    def fit_transform(self, counts: Counts, seed: int, values: SparseMatrix | None = None) -> Tensor:
+        """Find the components by randomised subspace iteration, and give the scores.
+
+        ``values`` is what the normaliser gave, if it has been fitted already.
+        """
         device = self.mean.device
-        values = self.normalizer.fit_transform(counts)
+        values = values or self.normalizer.fit_transform(counts)
         features = self.normalizer.features.numpy(force=True)
         mean, square = feature_moments(counts, values, features)
         self.mean = torch.as_tensor(mean, dtype=torch.float32, device=device)
@@ -107,10 +109,10 @@ class Reduction(Fitted):
             self.reliability *= beyond_depth
         return self._completed(scores, counts, centred.panels)
 
-    def transform(self, counts: Counts) -> Tensor:
-        """Give the scores, which are zero for cells that lack the modality."""
+    def transform(self, counts: Counts, values: SparseMatrix | None = None) -> Tensor:
+        """Give the scores, which are zero for cells that lack the modality; ``values`` spares normalising again."""
         features = self.normalizer.features.numpy(force=True)
-        centred = _Centred(self.normalizer.transform(counts), counts, features, self.mean)
+        centred = _Centred(values or self.normalizer.transform(counts), counts, features, self.mean)
         return self._completed(centred.times(self.loadings), counts, centred.panels)
 
     def _completed(self, scores: Tensor, counts: Counts, panels: Tensor) -> Tensor:
@@ -134,8 +136,8 @@ def _share_following_depth(scores: Tensor, counts: Counts) -> Tensor:
 class _Centred:
     """A sparse matrix less the feature means, with zeros where nothing was measured; never made dense."""
 
-    def __init__(self, values: csr_matrix, counts: Counts, features: np.ndarray, mean: Tensor) -> None:
-        self.matrix = SparseMatrix(values, mean.device)
+    def __init__(self, values: SparseMatrix, counts: Counts, features: np.ndarray, mean: Tensor) -> None:
+        self.matrix = values
         self.panels = torch.as_tensor(counts.panels[:, features], device=mean.device)
         self.means = self.panels * mean
         self.members = torch.as_tensor(counts.panel[:, None] == np.arange(len(self.panels))).to(mean)

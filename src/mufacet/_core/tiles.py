@@ -1,14 +1,14 @@
-"""Sparse counts cut into equal tiles, so that a training step has fixed shapes and needs nothing from the host."""
+"""Sparse counts cut into tiles, so that a training step has fixed shapes and needs nothing from the host."""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
-from scipy.sparse import coo_matrix, csr_matrix
 from torch import Tensor
 
-from .sparse import per_entry
+from .devices import pick
+from .sparse import SparseMatrix
 
 
 def deal_features(features: np.ndarray, detected: np.ndarray, max_width: int) -> np.ndarray:
@@ -25,37 +25,33 @@ def deal_cells(n_cells: int, batch_size: int, seed: int) -> np.ndarray:
     return np.resize(order, (n_batches, -(-n_cells // n_batches)))
 
 
-def pick(table: Tensor, index: Tensor) -> Tensor:
-    """Give ``table[index]`` for a one-element index, without reading the index on the host."""
-    return table.index_select(0, index).squeeze(0)
-
-
 @dataclass(frozen=True)
 class Tiles:
-    """The non-zeros of each minibatch in each block of features, padded with zeros to one length."""
+    """The non-zeros of each minibatch in each block of features, one tile after another.
+
+    ``spans`` holds each tile's start and length, and ``window`` counts up to the greatest length.
+    """
 
     positions: Tensor
     values: Tensor
-    n_blocks: int
+    spans: Tensor
+    window: Tensor
 
     @classmethod
-    def cut(cls, matrix: csr_matrix, minibatches: np.ndarray, blocks: np.ndarray, device: torch.device) -> Self:
+    def cut(cls, matrix: SparseMatrix, minibatches: np.ndarray, blocks: np.ndarray) -> Self:
         """Cut ``matrix`` along the rows listed in ``minibatches`` and the columns listed in ``blocks``."""
         (n_batches, height), (n_blocks, width) = minibatches.shape, blocks.shape
-        dealt = matrix[minibatches.ravel()][:, blocks.ravel()]
+        dealt = matrix.take_rows(minibatches.ravel()).take_columns(blocks.ravel())
         batch, row = np.divmod(np.arange(n_batches * height, dtype=np.int32), np.int32(height))
-        block, column = np.divmod(dealt.indices, np.int32(width))
-        tile, position = per_entry(dealt, batch * n_blocks) + block, per_entry(dealt, row * width) + column
-        entries = coo_matrix((dealt.data, (tile, position)), shape=(n_batches * n_blocks, height * width))
-        entries.has_canonical_format = True  # No entry repeats, and the order in a tile is free: spare the sort.
-        by_tile = entries.tocsr()
-        lengths = np.diff(by_tile.indptr)
-        filled = np.arange(max(lengths.max(), 1)) < lengths[:, None]
-        positions, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape, np.float32)
-        positions[filled], values[filled] = by_tile.indices, by_tile.data
-        return cls(torch.as_tensor(positions, device=device), torch.as_tensor(values, device=device), n_blocks)
+        tile = dealt.of_rows(batch * n_blocks) + dealt.columns // width
+        position = dealt.of_rows(row * width) + dealt.columns % width
+        offsets, positions, values = dealt.moved(tile, position, (n_batches * n_blocks, height * width)).tensors
+        spans = torch.stack([offsets[:-1], offsets.diff()], dim=1).long().unflatten(0, (n_batches, n_blocks))
+        return cls(positions, values, spans, torch.arange(int(spans[..., 1].max()), device=spans.device))
 
     def entries(self, minibatch: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
-        """Give one tile's flat positions and values."""
-        tile = minibatch * self.n_blocks + block
-        return pick(self.positions, tile).long(), pick(self.values, tile)
+        """Give one tile's flat positions and values, padded to one length with zeros at arbitrary positions."""
+        start, length = pick(pick(self.spans, minibatch), block)
+        entries = (start + self.window).clamp_max(len(self.values) - 1)
+        values = self.values.index_select(0, entries) * (self.window < length)
+        return self.positions.index_select(0, entries).long(), values

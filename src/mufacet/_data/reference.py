@@ -10,7 +10,7 @@ import torch
 
 from .. import _keys
 from .._core.devices import row_blocks
-from .._core.neighbors import neighbor_vote
+from .._core.neighbors import Search, neighbor_vote
 from .._data import limits
 from .design import as_strings
 from .log import logger
@@ -43,8 +43,9 @@ class Voters:
         """Give each cell's winning code and its share of the vote."""
         query, voters = torch.tensor(self.project(embedding)), torch.tensor(self.project(self.points))
         codes, k = torch.tensor(self.codes, dtype=torch.int64), min(n_neighbors, len(voters))
+        search = Search(voters)
         winners = [
-            neighbor_vote(query[rows], voters, codes, k).max(dim=1)
+            neighbor_vote(query[rows], search, codes, k).max(dim=1)
             for rows in row_blocks(len(query), len(self.categories) + k)
         ]
         return torch.cat([w.indices for w in winners]).numpy(), torch.cat([w.values for w in winners]).clamp(

@@ -179,24 +179,23 @@ class Study:
     def chunks(self, size: int, *, shuffle_seed: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Cells]:
         """Read every cell once, about ``size`` at a time, reading ahead of the consumer.
 
-        Cells on disk come in the order of the file, so results are to be placed by ``Cells.index``.
+        ``shuffle_seed`` decides which cells share a chunk. Within one, cells on disk come in the order of the file, so
+        results are to be placed by ``Cells.index``.
         ``shard=(rank, n_ranks)`` reads only every ``n_ranks``-th chunk.
         """
         if size < 1:
             raise ValueError(f"A chunk needs at least one cell, not {size}.")
-        order = self.storage_order
+        places = np.arange(self.n_cells)
         if shuffle_seed is not None:
             rng = np.random.default_rng(shuffle_seed)
             unit = max((reader.unit_rows for reader, _ in self._on_disk), default=0)
             run = max(1, size // _RUNS_PER_CHUNK // unit) * unit if unit else 1
             shuffled = (rng.permutation(-(-self.n_cells // run))[:, None] * run + np.arange(run)).ravel()
-            order = order[shuffled[shuffled < self.n_cells]]
+            places = shuffled[shuffled < self.n_cells]
         # Even chunks leave no last one of a single cell.
-        pieces = np.array_split(order, -(-self.n_cells // size))
-        if shuffle_seed is not None:
-            pieces = [rng.permutation(piece) for piece in pieces]
-        pieces = pieces[shard[0] :: shard[1]]
-        return map(self.read, pieces) if self.in_memory else read_ahead(self.read, pieces)
+        shares = np.array_split(places, -(-self.n_cells // size))[shard[0] :: shard[1]]
+        pieces = [self.storage_order[np.sort(share)] for share in shares]
+        return read_ahead(self.read, pieces)
 
     @property
     def _on_disk(self) -> list[tuple[RowReader, np.ndarray]]:

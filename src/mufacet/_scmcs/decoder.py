@@ -1,17 +1,16 @@
 """The decoder that training fits to one modality's counts (equations 9-16)."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._core.cells import Cells
 from .._core.design import Design
+from .._core.devices import pick
 from .._core.features import cells_per_feature
 from .._core.likelihoods import BERNOULLI, NEGATIVE_BINOMIAL, SQUARED_ERROR, ZINB
 from .._core.normalization import Normalizer
 from .._core.readout import targets
-from .._core.sparse import SparseMatrix, column_sums
-from .._core.tiles import deal_features, pick
+from .._core.tiles import deal_features
 from .shards import Observed, exposure
 
 LIKELIHOODS = {"rna": ZINB, "atac": BERNOULLI, "adt": NEGATIVE_BINOMIAL}
@@ -42,20 +41,18 @@ class Decoder(nn.Module):
         counts = cells.counts[name]
         self.speed = SPEED[counts.kind]
         self.likelihood = LIKELIHOODS[counts.kind] if count_likelihood else SQUARED_ERROR
-        matrix, features = targets(counts), normalizer.features.numpy(force=True)
-        self.blocks = deal_features(features, np.bincount(matrix.indices)[features], BLOCK_WIDTH[counts.kind])
+        matrix, features = targets(counts, embedding.device), normalizer.features.numpy(force=True)
+        self.blocks = deal_features(features, matrix.column_lengths()[features], BLOCK_WIDTH[counts.kind])
 
         # For Gaussian embeddings and Poisson counts these moments are the maximum likelihood, so few steps remain.
         depth = exposure(counts, normalizer)
-        totals = embedding.new_tensor(column_sums(matrix) + 1e-3)[:, None]
+        totals = embedding.new_tensor(matrix.column_sums() + 1e-3)[:, None]
         rates = totals / embedding.new_tensor(cells_per_feature(counts, depth) + 1e-3)[:, None]
         weights = embedding.new_tensor(depth / depth.sum())
         centre = weights @ embedding
         centred = embedding - centre
         covariance = (centred.T * weights) @ centred + 0.01 * torch.eye(len(centre), device=centre.device)
-        slopes = torch.linalg.solve(covariance, (SparseMatrix(matrix, centre.device).T @ centred).T).T / (
-            totals + PRIOR_COUNTS
-        )
+        slopes = torch.linalg.solve(covariance, (matrix.T @ centred).T).T / (totals + PRIOR_COUNTS)
         spread = ((slopes @ covariance) * slopes).sum(1, keepdim=True)
         # A marker of a rare type is far from Gaussian, and its slopes would overshoot.
         slopes = slopes / (1 + spread / 4).sqrt()

@@ -46,7 +46,7 @@ class SCMCSModule(nn.Module):
     def embed(self, points: Tensor) -> Tensor:
         """Give the co-embedding of points in the joint space."""
         self.eval()
-        blocks = row_blocks(len(points), 4 * BANK_SIZE * len(self.kinds))
+        blocks = row_blocks(len(points), 4 * BANK_SIZE * len(self.kinds), points.device)
         return torch.cat([self.fusion(points[rows]).embedding for rows in blocks])
 
     def embed_signal(self, points: Tensor) -> Tensor:

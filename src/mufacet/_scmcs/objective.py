@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.basis import design_of
 from .._core.cells import Cells
-from .._core.tiles import pick
+from .._core.devices import pick
 from .decoder import Decoder
 from .losses import contrastive_loss, discriminator_loss
 from .module import SCMCSModule

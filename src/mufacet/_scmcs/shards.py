@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import Self
 
 import numpy as np
@@ -14,18 +13,19 @@ from .._core.cells import Cells, CellSource, Counts
 from .._core.joint import JointReduction
 from .._core.normalization import Normalizer
 from .._core.readout import targets
-from .._core.sparse import row_sums
 from .._core.tiles import Tiles, deal_cells
 
-# Shards are kept for later epochs until they hold this many counts: about 2 GB.
-RESIDENT_COUNTS = 200_000_000
+# Shards are kept for later epochs while their counts, at 8 bytes each, fit in this much of the host or of a GPU.
+RESIDENT_BYTES = 1.6e9
+RESIDENT_SHARE_OF_GPU = 0.25
 
 
 def exposure(counts: Counts, normalizer: Normalizer) -> np.ndarray:
     """Give each cell's total of :func:`targets`, scaled up to all features where some were not measured."""
     depth = normalizer.depth(counts)
     if counts.kind == "atac":
-        depth *= np.diff(counts.matrix.indptr) / np.maximum(row_sums(counts.matrix), 1e-30)
+        matrix = counts.on(normalizer.device)
+        depth *= matrix.row_lengths() / np.maximum(matrix.row_sums(), 1e-30)
     return depth
 
 
@@ -44,7 +44,7 @@ class Observed:
         like = normalizer.scale
         panels = np.pad(counts.panels, ((1, 0), (0, 0)))[:, blocks].swapaxes(0, 1)
         return cls(
-            Tiles.cut(targets(counts), minibatches, blocks, like.device),
+            Tiles.cut(targets(counts, like.device), minibatches, blocks),
             like.new_tensor(np.log(np.where(counts.measured, exposure(counts, normalizer), 1))[minibatches]),
             torch.as_tensor(counts.panel[minibatches].astype(np.int64) + 1, device=like.device),
             # A complete panel needs one number a cell, not one an entry.
@@ -52,7 +52,7 @@ class Observed:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shard:
     """Cells dealt into minibatches, which every tensor has as its first axis."""
 
@@ -79,16 +79,27 @@ class Shard:
 
 
 def stream(
-    source: CellSource, joint: JointReduction, blocks: list[np.ndarray], shard_size: int, batch_size: int, seed: int
+    source: CellSource,
+    joint: JointReduction,
+    blocks: list[np.ndarray],
+    shard_size: int,
+    batch_size: int,
+    epochs: range,
 ) -> Iterator[Shard]:
-    """Give shards without end, reading the cells in a new order each epoch unless they all fit on the device."""
-    for epoch in count(seed):
+    """Give the shards of each epoch, reading the cells in a new order each time unless they all fit on the device.
+
+    An epoch's number seeds its order.
+    """
+    device, room = joint.weights.device, RESIDENT_BYTES
+    if device.type == "cuda":
+        room = RESIDENT_SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
+    for epoch in epochs:
         kept: list[Shard] = []
         n_counts = 0
         for cells in source.chunks(shard_size, shuffle_seed=epoch):
             shard = Shard.of(cells, joint.transform(cells), joint, blocks, batch_size, epoch)
             n_counts += sum(observed.tiles.values.numel() for observed in shard.observed)
-            kept = [*kept, shard] if n_counts <= RESIDENT_COUNTS else []
+            kept = [*kept, shard] if 8 * n_counts <= room and epoch != epochs[-1] else []
             yield shard
         while kept:
             yield from kept

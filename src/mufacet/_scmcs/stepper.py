@@ -1,6 +1,8 @@
 """One optimisation step, and its replay as a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -72,24 +74,41 @@ class Stepper:
 
 
 class StepGraph:
-    """Takes a step as one CUDA graph, recorded anew for each shard because it holds the shard's addresses."""
+    """Takes a step as one CUDA graph. A graph holds a shard's addresses, so each shard has its own while it lives."""
 
     def __init__(self, step: Callable[[Shard], None]) -> None:
         self.step, self.n_eager = step, 0
         self.stream = torch.cuda.Stream()
-        self.recorded: tuple[Shard, torch.cuda.CUDAGraph] | None = None
+        self.graphs: WeakKeyDictionary[Shard, torch.cuda.CUDAGraph] = WeakKeyDictionary()
+        self.latest: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, shard: Shard) -> None:
         if self.n_eager < STEPS_BEFORE_CAPTURE:
-            # The optimiser's state and the libraries' workspaces must exist before recording, on a side stream.
+            # The optimiser's state and the libraries' workspaces must exist before recording.
             self.n_eager += 1
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
+            with self._aside():
                 self.step(shard)
-            torch.cuda.current_stream().wait_stream(self.stream)
             return
-        if self.recorded is None or self.recorded[0] is not shard:
-            self.recorded = shard, torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.recorded[1], stream=self.stream):
+        if shard not in self.graphs:
+            self.graphs[shard] = self.latest = self._record(shard)
+        self.graphs[shard].replay()
+
+    def _record(self, shard: Shard) -> torch.cuda.CUDAGraph:
+        """Record as ``torch.cuda.graph`` does, without emptying the allocator's cache, which takes many steps' time."""
+        graph = torch.cuda.CUDAGraph()
+        with self._aside():
+            # No intermediate result outlives its step, so the graphs can share their memory.
+            graph.capture_begin(self.latest.pool() if self.latest else None, capture_error_mode="thread_local")
+            try:
                 self.step(shard)
-        self.recorded[1].replay()
+            finally:
+                graph.capture_end()
+        return graph
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Work on a stream of our own, since the default one cannot be recorded."""
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self.stream)

@@ -96,7 +96,8 @@ class TrainingPlan(LightningModule):
         if len(cells) == self.source.n_cells:
             self.shards = repeat(Shard.of(cells, points.to(self.device), self.joint, blocks, batch_size, self.seed))
         else:
-            self.shards = stream(self.source, self.joint, blocks, self.schedule.sample_size, batch_size, self.seed)
+            epochs = range(self.seed, self.seed + len(self.losses))
+            self.shards = stream(self.source, self.joint, blocks, self.schedule.sample_size, batch_size, epochs)
         self.train()
 
     def training_step(self, _: object, shard_number: int) -> None:

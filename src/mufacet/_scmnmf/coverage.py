@@ -8,9 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mufacet._core.cells import Counts
+from mufacet._core.sparse import SparseMatrix
 
 Index = slice | Tensor
+
+
+@dataclass(frozen=True)
+class Block:
+    """One modality's part of the data, with ``panel`` and ``panels`` as in :class:`~mufacet._core.cells.Counts`."""
+
+    matrix: SparseMatrix
+    panel: np.ndarray
+    panels: np.ndarray
+
+    @classmethod
+    def complete(cls, matrix: SparseMatrix) -> Self:
+        """Wrap a matrix in which every entry was measured."""
+        return cls(matrix, np.zeros(matrix.shape[0], np.int64), np.ones((1, matrix.shape[1]), dtype=bool))
 
 
 @dataclass(frozen=True)
@@ -25,14 +39,15 @@ class Coverage:
     measured: Tensor
 
     @classmethod
-    def of(cls, blocks: Sequence[Counts], like: Tensor) -> Self:
+    def of(cls, blocks: Sequence[Block], like: Tensor) -> Self:
         """Group the cells by their panels, and each modality's features by the panels that hold them."""
         cell_group, one_cell = _distinct(np.column_stack([block.panel for block in blocks]))
         features, measured, start = [], [], 0
         for block in blocks:
             feature_group, one_feature = _distinct(block.panels.T)
             features += _members(feature_group, start, like.device)
-            measured.append(block.panels[:, one_feature][block.panel[one_cell]] & block.measured[one_cell, None])
+            panel = block.panel[one_cell]
+            measured.append(block.panels[:, one_feature][panel] & (panel >= 0)[:, None])
             start += block.matrix.shape[1]
         return cls(_members(cell_group, 0, like.device), features, torch.as_tensor(np.hstack(measured)).to(like))
 

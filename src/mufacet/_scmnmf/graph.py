@@ -5,7 +5,7 @@ import torch
 from scipy.sparse import csr_matrix, diags
 from torch import Tensor
 
-from mufacet._core.sparse import SparseMatrix, row_sums
+from mufacet._core.sparse import place
 from mufacet._scmnmf.target import inner
 
 
@@ -20,12 +20,12 @@ class Graph:
         half = np.full(n_cells * k, 0.5 / max(k, 1), dtype=np.float32)
         edges = csr_matrix((half, neighbors.numpy(force=True).ravel(), np.arange(n_cells + 1) * k), (n_cells, n_cells))
         edges = edges + edges.T
-        degrees = row_sums(edges)
+        degrees = place(edges).row_sums()
         laplacian = (diags(degrees) - edges).tocsr()
         free = np.flatnonzero(~anchored.numpy(force=True))
         self.free = torch.as_tensor(free, device=neighbors.device)
-        self.laplacian = SparseMatrix(laplacian, neighbors.device)
-        self.free_rows = SparseMatrix(laplacian[free], neighbors.device)
+        self.laplacian = place(laplacian, neighbors.device)
+        self.free_rows = place(laplacian[free], neighbors.device)
         # L is at most 2 D, so a step scaled by this cannot overshoot.
         self.stiffness = torch.as_tensor(2 * degrees[free, None], device=neighbors.device)
 

@@ -1,5 +1,6 @@
 """The learned state of an SCMNMF model, and what it says of any cells."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 from mufacet._core.cells import Cells, Kind
 from mufacet._core.fitted import Fitted
 from mufacet._core.imputer import Imputer
-from mufacet._core.neighbors import Regions
+from mufacet._core.neighbors import Search
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.projection import Prior, project
@@ -52,9 +53,9 @@ class Factorization(Fitted):
         """The weights of the objective."""
         return Penalties(self.loading_penalty, *self.weights.tolist())
 
-    def prior(self, points: Tensor, regions: Regions) -> Prior:
+    def prior(self, points: Tensor, search: Search) -> Prior:
         """Look up the memberships of the reference cells round some positions in the joint space."""
-        return Prior.from_reference(points, regions, self.reference_membership, self.n_neighbors)
+        return Prior.from_reference(points, search, self.reference_membership, self.n_neighbors)
 
     def project(self, target: Target | Completed, prior: Prior) -> Factors:
         """Find the scores and memberships of a target's cells."""
@@ -65,7 +66,9 @@ class Factorization(Fitted):
 
         They take a quarter of the time of a fit, and most users never ask for an estimate.
         """
-        self._deferred = cells, scores, seed
+        # Fresh wrappers hold no copy on the device.
+        counts = {name: replace(counts) for name, counts in cells.counts.items()}
+        self._deferred = replace(cells, counts=counts), scores, seed
 
     def fit_readouts(self) -> None:
         """Learn to estimate every feature, factorised or not, unless that has been done."""

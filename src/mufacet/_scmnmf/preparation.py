@@ -1,7 +1,6 @@
 """From cells to the matrix that is factorised, and to the positions among which neighbours are found."""
 
 from copy import deepcopy
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -11,7 +10,8 @@ from torch.nn.functional import normalize
 from mufacet._core.cells import Cells, Kind
 from mufacet._core.fitted import Fitted
 from mufacet._core.joint import JointReduction
-from mufacet._core.sparse import with_values
+from mufacet._core.sparse import SparseMatrix
+from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.target import Completed, Target
 
 DECODER_RIDGE = 1e-3
@@ -61,8 +61,11 @@ class Preparation(Fitted):
         self, cells: Cells, seed: int, shares: dict[str, float] | None = None
     ) -> tuple[Completed, Tensor]:
         """Learn from some cells and transform them; ``shares`` overrides those found from the data."""
-        points = self.joint.fit_uncorrected(cells, seed, shares)
-        target, offsets = self._uncorrected_target(cells), self.joint.offsets(points, cells)
+        values = {
+            name: part.normalizer.fit_transform(cells.counts[name]) for name, part in self.joint.reductions.items()
+        }
+        points = self.joint.fit_uncorrected(cells, seed, shares, values)
+        target, offsets = self._uncorrected_target(cells, values), self.joint.offsets(points, cells)
         self.centre = (points - offsets).mean(0)
         basis = torch.cat([target.ones, points.T])
         ridge = DECODER_RIDGE * len(points) * basis.var(1, correction=0)
@@ -71,8 +74,10 @@ class Preparation(Fitted):
 
     def transform(self, cells: Cells) -> tuple[Completed, Tensor]:
         """Give the cells' data and their :meth:`positions`."""
-        points = self.joint.uncorrected(cells)
-        return self._corrected(self._uncorrected_target(cells), points, self.joint.offsets(points, cells), cells)
+        values = {name: part.normalizer.transform(cells.counts[name]) for name, part in self.joint.reductions.items()}
+        points = self.joint.uncorrected(cells, values)
+        target = self._uncorrected_target(cells, values)
+        return self._corrected(target, points, self.joint.offsets(points, cells), cells)
 
     def positions(self, cells: Cells) -> Tensor:
         """Give the cells' unit vectors in the corrected joint space."""
@@ -82,16 +87,13 @@ class Preparation(Fitted):
         """Give a copy that has also learned the effects of these cells' unseen batches."""
         return deepcopy(self, {id(self.joint): self.joint.adapted(cells)})
 
-    def _uncorrected_target(self, cells: Cells) -> Target:
+    def _uncorrected_target(self, cells: Cells, normalized: dict[str, SparseMatrix]) -> Target:
         blocks = []
-        for (name, reduction), scale in zip(self.joint.reductions.items(), self.scales.tolist(), strict=True):
-            counts, normalizer = cells.counts[name], reduction.normalizer
-            panels = counts.panels[:, normalizer.features.numpy(force=True)]
-            values = normalizer.transform(counts)
-            blocks.append(
-                replace(counts, matrix=with_values(values, values.data * scale), panels=panels, preferred=None)
-            )
-        return Target(blocks, self.centre.device)
+        for (name, features), scale in zip(self.features.items(), self.scales.tolist(), strict=True):
+            counts = cells.counts[name]
+            panels = counts.panels[:, features.numpy(force=True)]
+            blocks.append(Block(normalized[name].scaled(scale), counts.panel, panels))
+        return Target(blocks)
 
     def _corrected(self, target: Target, points: Tensor, offsets: Tensor, cells: Cells) -> tuple[Completed, Tensor]:
         if cells.n_levels or cells.covariates.size:

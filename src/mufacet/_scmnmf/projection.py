@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from mufacet._core.neighbors import Regions
+from mufacet._core.neighbors import Search
 from mufacet._scmnmf.blocks import MembershipBlock, ScoreBlock
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.target import Completed, Target
@@ -27,11 +27,11 @@ class Prior:
     known: Tensor
 
     @classmethod
-    def from_reference(cls, points: Tensor, regions: Regions, membership: Tensor, n_neighbors: int) -> Self:
+    def from_reference(cls, points: Tensor, search: Search, membership: Tensor, n_neighbors: int) -> Self:
         """Join cells to their nearest reference cells. A cell that is itself in the reference keeps its membership."""
-        neighbors, _ = regions.neighbors(points, n_neighbors)
+        neighbors, _ = search.neighbors(points, n_neighbors)
         nearest = neighbors[:, 0]
-        known = (points - regions.reference[nearest]).norm(dim=1) < SAME_CELL
+        known = (points - search.reference[nearest]).norm(dim=1) < SAME_CELL
         return cls(torch.where(known[:, None], membership[nearest], embedding_bag(neighbors, membership)), known)
 
     @classmethod

@@ -1,14 +1,12 @@
 """Choosing the number of factors, by the error on entries that a factorisation did not see."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from mufacet._core.cells import Counts
-from mufacet._core.sparse import per_entry
+from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.restarts import match, restart
 from mufacet._scmnmf.target import Target
 from mufacet._scmnmf.updates import TINY
@@ -22,21 +20,14 @@ def hold_out(target: Target, rng: np.random.Generator) -> tuple[Target, Target]:
     cell_fold = rng.permutation(target.n_cells) % N_FOLDS
     kept, held = [], []
     for block in target.blocks:
-        is_held = rng.permutation(block.matrix.shape[1]) % N_FOLDS == np.arange(N_FOLDS)[:, None]
-        kept.append(_restricted(block, cell_fold, ~is_held))
-        held.append(_restricted(block, cell_fold, is_held))
-    device = target.ones.device
-    return Target(kept, device, target.offsets, target.decoder), Target(held, device, target.offsets, target.decoder)
-
-
-def _restricted(block: Counts, fold: np.ndarray, allowed: np.ndarray) -> Counts:
-    matrix = block.matrix.copy()
-    matrix.data *= allowed[per_entry(matrix, fold), matrix.indices]
-    matrix.eliminate_zeros()
-    panels = (block.panels[:, None] & allowed).reshape(-1, allowed.shape[1])
-    return replace(
-        block, matrix=matrix, panel=np.where(block.measured, block.panel * N_FOLDS + fold, -1), panels=panels
-    )
+        matrix, feature_fold = block.matrix, (rng.permutation(block.matrix.shape[1]) % N_FOLDS).astype(np.uint8)
+        is_held = matrix.of_rows(cell_fold.astype(np.uint8)) == matrix.of_columns(feature_fold)
+        held_by_fold = feature_fold == np.arange(N_FOLDS)[:, None]
+        panel = np.where(block.panel >= 0, block.panel * N_FOLDS + cell_fold, -1)
+        for part, entries, allowed in ((kept, ~is_held, ~held_by_fold), (held, is_held, held_by_fold)):
+            panels = (block.panels[:, None] & allowed).reshape(-1, allowed.shape[1])
+            part.append(Block(matrix.where(entries), panel, panels))
+    return Target(kept, target.offsets, target.decoder), Target(held, target.offsets, target.decoder)
 
 
 def compare_ranks(

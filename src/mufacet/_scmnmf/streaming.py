@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mufacet._core.cells import Cells
-from mufacet._core.neighbors import Regions
+from mufacet._core.neighbors import Search
 from mufacet._data.study import Study
 from mufacet._scmnmf.blocks import update_shared
 from mufacet._scmnmf.coverage import Index
@@ -35,13 +35,13 @@ def own_chunks(study: Study, ranks: Ranks) -> Iterator[Cells]:
 def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float]:
     """Solve for every cell's W and B, then for H and F from their sums, and give the terms of the objective."""
     groups: list[Index] = []
-    regions = Regions(module.reference)
+    search = Search(module.reference)
 
     def summarize(cells: Cells) -> Sums:
         data, points = module.preparation.transform(cells)
         target = data.target
         groups[:] = target.coverage.features
-        prior = module.prior(points, regions)
+        prior = module.prior(points, search)
         factors = module.project(target, prior)
         gap = factors.membership - prior.membership
         return Sums.of(target, factors.scores, factors.membership, inner(gap, gap))
@@ -59,9 +59,9 @@ def embed(module: Factorization, preparation: Preparation, study: Study, ranks: 
     """Give W and B of all cells, on the host, in the study's order and in every process."""
     scores = torch.zeros(study.n_cells, len(module.loadings))
     membership = torch.zeros(study.n_cells, len(module.profiles))
-    regions = Regions(module.reference)
+    search = Search(module.reference)
     for cells in own_chunks(study, ranks):
         data, points = preparation.transform(cells)
-        factors = module.project(data, module.prior(points, regions))
+        factors = module.project(data, module.prior(points, search))
         scores[cells.index], membership[cells.index] = factors.scores.T.cpu(), factors.membership.cpu()
     return ranks.add_up(scores, module.loadings.device), ranks.add_up(membership, module.loadings.device)

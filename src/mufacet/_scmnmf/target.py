@@ -5,14 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mufacet._core.cells import Counts
-from mufacet._core.features import cells_per_feature
-from mufacet._core.sparse import SparseMatrix
-from mufacet._scmnmf.coverage import Coverage
+from mufacet._scmnmf.coverage import Block, Coverage
 
 
 def inner(a: Tensor, b: Tensor) -> float:
@@ -27,18 +23,12 @@ class Target:
     which coordinate descent reads memory in order.
     """
 
-    def __init__(
-        self,
-        blocks: Sequence[Counts],
-        device: torch.device | str = "cpu",
-        offsets: Tensor | None = None,
-        decoder: Tensor | None = None,
-    ) -> None:
+    def __init__(self, blocks: Sequence[Block], offsets: Tensor | None = None, decoder: Tensor | None = None) -> None:
         self.blocks = list(blocks)
         self.widths = [block.matrix.shape[1] for block in blocks]
-        self.matrices = [SparseMatrix(block.matrix, device) for block in blocks]
+        self.matrices = [block.matrix for block in blocks]
         self.n_cells, self.n_features = blocks[0].matrix.shape[0], sum(self.widths)
-        self.ones = self.matrices[0].values.new_ones(1, self.n_cells)
+        self.ones = self.matrices[0].tensors[2].new_ones(1, self.n_cells)
         self.coverage = Coverage.of(blocks, self.ones)
         self.offsets = self.ones[:0] if offsets is None else offsets
         self.decoder = self.ones.new_zeros(0, self.n_features) if decoder is None else decoder
@@ -71,7 +61,7 @@ class Target:
     @cached_property
     def n_measured(self) -> Tensor:
         """The number of cells that measured each feature."""
-        return torch.as_tensor(np.concatenate([cells_per_feature(block) for block in self.blocks])).to(self.ones)
+        return self.coverage.collect(self.ones, self.ones, self.ones.new_ones(1, self.n_features))[0]
 
     def by_modality(self, values: Tensor) -> Tensor:
         """Add up one value a feature within each modality, in float64 on the host."""
@@ -80,7 +70,7 @@ class Target:
     @cached_property
     def squares(self) -> Tensor:
         """Each modality's sum of squares."""
-        squares = torch.as_tensor([np.square(block.matrix.data).sum(dtype=np.float64) for block in self.blocks])
+        squares = torch.tensor([matrix.sum_of_squares() for matrix in self.matrices], dtype=torch.float64)
         if len(self.offsets):
             overlap = 2 * self.collect(self.offsets) + self.coverage.collect(self.offsets, self.offsets, self.decoder)
             squares -= self.by_modality((overlap * self.decoder).sum(0))

@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_matrix, vstack
 
+from .._data.prefetch import read_ahead
 from ._counts import CountModel
 
 _CHUNK_CELLS = 10_000
+_MAX_THREADS = 16
 _STATE_STRENGTH = 0.7
 _BATCH_LOG_FOLD_SD = 0.35
 
@@ -200,9 +202,14 @@ def _feature_names(modality: str, n_features: int) -> list[str]:
 def _chunks(
     model: CountModel, labels: dict[str, np.ndarray], totals: np.ndarray, rng: np.random.Generator
 ) -> Iterator[csr_matrix]:
-    for start in range(0, len(totals), _CHUNK_CELLS):
-        rows = slice(start, start + _CHUNK_CELLS)
-        yield model.draw({label: codes[rows] for label, codes in labels.items()}, totals[rows], rng)
+    """Draw the chunks side by side, each from a generator of its own."""
+    generators = [rng, *rng.spawn((len(totals) - 1) // _CHUNK_CELLS)]
+
+    def draw(number: int) -> csr_matrix:
+        rows = slice(number * _CHUNK_CELLS, (number + 1) * _CHUNK_CELLS)
+        return model.draw({label: codes[rows] for label, codes in labels.items()}, totals[rows], generators[number])
+
+    return read_ahead(draw, range(len(generators)), _MAX_THREADS)
 
 
 def _write_backed(mdata: md.MuData, chunks: dict[str, Iterator[csr_matrix]], path: str | PathLike[str]) -> md.MuData:
