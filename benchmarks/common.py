@@ -17,6 +17,7 @@ from typing import Any
 import mudata as md
 import pandas as pd
 import psutil
+import torch
 
 HERE = Path(__file__).parent
 SIX_SETS = ("cellmix_snare", "snare_adbrain", "scicar_kidney", "bmmc_multiome_500", "pbmc_10x10k", "pbmc_specter")
@@ -52,9 +53,9 @@ def machine() -> str:
     """Describe what the figures were measured on."""
     memory = psutil.virtual_memory().total / 2**30
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "scvi-tools", "scanpy"))
-    return (
-        f"{os.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB, Python {platform.python_version()}, {packages}"
-    )
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    host = f"{os.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB"
+    return f"{host}{gpu}, Python {platform.python_version()}, {packages}"
 
 
 def report(table: pd.DataFrame, output: Path, name: str, *, title: str, digits: int = 3) -> None:

@@ -170,7 +170,8 @@ def test_stopping_at_max_iter_warns(simulate, fit):
 def test_restarts_tell_real_factors_from_spare_ones(simulate, fit):
     mdata = simulate()
     stability = fit(mdata, n_factors=8, n_restarts=4).factor_stability
-    assert stability.iloc[:4].min() > 0.8
+    assert stability.iloc[:4].mean() > 0.85
+    assert stability.argmin() >= 4
     assert stability.iloc[4:].mean() < stability.iloc[:4].mean()
     assert ari(mdata.obs["cell_type"], mdata.obs["scmnmf"]) > 0.95
 

@@ -37,13 +37,17 @@ def panel_groups(counts: Counts) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield np.flatnonzero(group == number), pattern[counts.panel] & counts.measured
 
 
+def solve_ridge(gram: Tensor, moments: Tensor, ridge: Tensor | float) -> Tensor:
+    """Solve normal equations, with enough added to the ridge that they are never singular."""
+    damping = ridge + torch.finfo(gram.dtype).eps * (1 + gram.diagonal())
+    return torch.linalg.solve(gram + damping.diag(), moments)
+
+
 def ridge_regression(counts: Counts, terms: Tensor, ridge: Tensor) -> Tensor:
     """Regress each feature on the terms, over the cells that measured it."""
     coefficients = (counts.on(terms.device).T @ terms).T.contiguous()
     for features, cells in panel_groups(counts):
-        gram = terms[cells].T @ terms[cells]
-        damping = ridge + torch.finfo(gram.dtype).eps * (1 + gram.diagonal())
-        coefficients[:, features] = torch.linalg.solve(gram + damping.diag(), coefficients[:, features])
+        coefficients[:, features] = solve_ridge(terms[cells].T @ terms[cells], coefficients[:, features], ridge)
     return coefficients
 
 

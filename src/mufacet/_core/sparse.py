@@ -13,7 +13,7 @@ from scipy.sparse import coo_matrix, csr_matrix
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from .devices import HOST, sum_by
+from .devices import HOST, row_blocks, sum_by
 
 # One number for each stored entry: a NumPy array or a tensor, for arithmetic with others from the same matrix.
 Entries = Any
@@ -76,7 +76,11 @@ class SparseMatrix:
 
     def column_sums(self) -> np.ndarray:
         """Sum each column in float64."""
-        return np.bincount(self.columns, self.values, self.shape[1])
+        # In blocks, because bincount widens all that it is given to 16 bytes an entry.
+        blocks = row_blocks(len(self.values), 16)
+        return sum(
+            (np.bincount(self.columns[b], self.values[b], self.shape[1]) for b in blocks), np.zeros(self.shape[1])
+        )
 
     def sum_of_squares(self) -> float:
         """Sum the entries' squares in float64."""

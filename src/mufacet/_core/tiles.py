@@ -43,8 +43,10 @@ class Tiles:
         (n_batches, height), (n_blocks, width) = minibatches.shape, blocks.shape
         dealt = matrix.take_rows(minibatches.ravel()).take_columns(blocks.ravel())
         batch, row = np.divmod(np.arange(n_batches * height, dtype=np.int32), np.int32(height))
-        tile = dealt.of_rows(batch * n_blocks) + dealt.columns // width
-        position = dealt.of_rows(row * width) + dealt.columns % width
+        tile, position = dealt.columns // width, dealt.of_rows(row * width)
+        position += dealt.columns
+        position -= tile * width
+        tile += dealt.of_rows(batch * n_blocks)
         offsets, positions, values = dealt.moved(tile, position, (n_batches * n_blocks, height * width)).tensors
         spans = torch.stack([offsets[:-1], offsets.diff()], dim=1).long().unflatten(0, (n_batches, n_blocks))
         return cls(positions, values, spans, torch.arange(int(spans[..., 1].max()), device=spans.device))

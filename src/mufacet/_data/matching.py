@@ -94,7 +94,7 @@ def _checked_positions(features: Features, source: Source) -> np.ndarray:
     n_found, share = np.count_nonzero(positions >= 0), coverage(features, positions)
     report = (
         f"Modality {source.name!r} has {n_found:,} of the model's {len(positions):,} features "
-        f"({n_found / len(positions):.0%}), a coverage of {share:.0%} of the values seen in training"
+        f"({100 * n_found // len(positions)}%), a coverage of {int(100 * share)}% of the values seen in training"
     )
     if share < MIN_COVERAGE:
         remedy = "Count the query's fragments in the model's peaks" if features.kind == "atac" else "Name them alike"

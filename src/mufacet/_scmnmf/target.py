@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from mufacet._core.readout import solve_ridge
 from mufacet._scmnmf.coverage import Block, Coverage
 
 
@@ -54,8 +55,7 @@ class Target:
         """Regress each feature on the rows of ``basis``, over the cells that measured it."""
         coefficients = self.collect(basis)
         for features, gram in zip(self.coverage.features, self.coverage.cell_products(basis, basis), strict=True):
-            damping = ridge + torch.finfo(gram.dtype).eps * (1 + gram.diagonal())
-            coefficients[:, features] = torch.linalg.solve(gram + damping.diag(), coefficients[:, features])
+            coefficients[:, features] = solve_ridge(gram, coefficients[:, features], ridge)
         return coefficients
 
     @cached_property
