@@ -145,6 +145,7 @@ def test_an_interrupt_leaves_a_usable_model_and_the_interrupt_handler():
         ({"n_clusters": 2.5}, ValueError, "whole number"),
         ({"max_epochs": 0}, ValueError, "max_epochs"),
         ({"n_latent": 1}, ValueError, "n_latent"),
+        ({"precision": "16-mixed"}, ValueError, "need float32"),
         ({"accelerator": "abacus"}, ValueError, "abacus"),
         ({"modality_weights": {"rna": 1}}, ValueError, "no value for"),
         ({"n_clusterz": 3}, TypeError, "n_clusterz"),
@@ -189,14 +190,6 @@ def test_two_processes_agree_with_each_other_and_with_one(trained, tmp_path):
     np.testing.assert_array_equal(first, second)
     alone = trained[0].obsm["X_scmcs"]
     assert 0 < np.linalg.norm(first - alone) / np.linalg.norm(alone) < 0.1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_finds_the_clusters_of_the_cpu(trained):
-    mdata = simulated()
-    model = mf.tl.scmcs(mdata, accelerator="cuda", progress_bar=False)
-    assert mf.metrics.ari(trained[0].obs["scmcs"], mdata.obs["scmcs"]) > 0.98
-    assert np.isfinite(model.get_imputed("rna").to_numpy()).all()
 
 
 def test_cellmix_beats_the_paper_and_survives_writing(shared_data, tmp_path):

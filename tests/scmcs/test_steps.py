@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mufacet as mf
-from mufacet._scmcs import shards
+from mufacet._scmcs import cuda, shards
 from mufacet._scmcs.objective import Objective
 from mufacet._scmcs.shards import Shard
-from mufacet._scmcs.stepper import STEPS_BEFORE_CAPTURE, StepGraph, Stepper
+from mufacet._scmcs.stepper import Stepper
 
 
 @pytest.fixture
@@ -72,14 +72,15 @@ def test_a_graph_takes_each_step_once_and_is_recorded_once_for_each_shard(monkey
             taken.append(("replayed", self.shard))
 
     stream = SimpleNamespace(wait_stream=lambda other: None)
-    fakes = {"Stream": lambda: stream, "current_stream": lambda: stream, "stream": nullcontext, "CUDAGraph": Graph}
+    fakes = {"current_stream": lambda: stream, "stream": nullcontext, "CUDAGraph": Graph}
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(cuda, "_stream", lambda device, number: stream)
     shards = {"a": training.shard, "b": replace(training.shard)}
-    step = StepGraph(lambda shard: taken.append(("eager", "a" if shard is training.shard else "b")))
-    for name in "a" * STEPS_BEFORE_CAPTURE + "aabba":
+    step = cuda.StepGraph(lambda shard: taken.append(("eager", "a" if shard is training.shard else "b")), None)
+    for name in "aaabba":
         step(shards[name])
-    assert taken == [("eager", "a")] * STEPS_BEFORE_CAPTURE + [("replayed", name) for name in "aabba"]
+    assert taken == list(zip(["eager", "replayed", "replayed"] * 2, "aaabba"))
     assert recorded == ["a", "b"]
     del shards["b"]
     assert list(step.graphs) == [training.shard]

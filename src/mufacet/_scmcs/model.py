@@ -27,7 +27,7 @@ from .._data.weights import by_modality, modality_shares
 from .module import SCMCSModule
 from .objective import Objective
 from .settings import Settings
-from .training_plan import Schedule, TrainingPlan
+from .training_plan import BATCH_SIZE, CUDA_BATCH_SIZE, Schedule, TrainingPlan
 
 MIN_CELLS = 10
 
@@ -120,7 +120,7 @@ class SCMCS(MultiomeModel):
         self,
         max_epochs: int | None = None,
         *,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         lr: float = 1e-3,
         sample_size: int = 20_000,
         accelerator: str = "auto",
@@ -137,7 +137,7 @@ class SCMCS(MultiomeModel):
         max_epochs
             Passes over the cells. By default as many as make 300 steps, and at least one.
         batch_size
-            Cells a step.
+            Cells a step: by default 256, and 1,024 on a CUDA device.
         lr
             The peak learning rate of the encoders.
         sample_size
@@ -153,9 +153,16 @@ class SCMCS(MultiomeModel):
             For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks`` and so on.
         """
         check_known("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train, Trainer, *Trainer.__bases__))
+        if str(trainer_kwargs.get("precision", 32)) not in ("32", "32-true", "None"):
+            raise ValueError(
+                f"precision={trainer_kwargs['precision']!r} cannot be used: count likelihoods need float32, and a GPU "
+                "already multiplies in reduced precision. Leave it out."
+            )
         study, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
         if device.type == "cuda" and isinstance(devices, list):
             device = torch.device("cuda", devices[0])
+        if batch_size is None:
+            batch_size = CUDA_BATCH_SIZE if device.type == "cuda" else BATCH_SIZE
         schedule = Schedule(max_epochs, batch_size, lr, sample_size)
         cells = study.sample(sample_size, seed)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))

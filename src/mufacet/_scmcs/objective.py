@@ -1,5 +1,7 @@
 """The training loss of one minibatch (equation 17)."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,14 @@ from .shards import Shard
 
 # Noise added in training, as a share of the standard deviation of the noise that a component already holds.
 NOISE = 0.5
+
+# Takes jobs that are independent of one another and the tensors that they read, and gives their results.
+Runner = Callable[[Sequence[Callable[[], Tensor]], Sequence[Tensor]], list[Tensor]]
+
+
+def in_turn(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run jobs one after another."""
+    return [job() for job in jobs]
 
 
 class Objective(nn.Module):
@@ -49,20 +59,20 @@ class Objective(nn.Module):
         """Each modality's blocks of features."""
         return [decoder.blocks for decoder in self.decoders]
 
-    def forward(self, shard: Shard, minibatch: Tensor, step: Tensor) -> Tensor:
+    def forward(self, shard: Shard, minibatch: Tensor, step: Tensor, run: Runner = in_turn) -> Tensor:
         """Give each term of the loss. Shapes are fixed and no value is read, so a GPU can replay it as a graph."""
         points = pick(shard.points, minibatch)
         # With noise added, the network gains by removing noise, not by passing it on.
         fused = self.fusion(torch.addcmul(points, torch.randn_like(points), self.noise_scale))
         design = points.new_zeros(len(points), self.n_design_columns)
         design.scatter_(1, pick(shard.design_columns, minibatch), pick(shard.design_values, minibatch))
-        terms = [
-            decoder(fused.embedding, design, observed, minibatch, step)
+        terms: list[Callable[[], Tensor]] = [
+            partial(decoder, fused.embedding, design, observed, minibatch, step)
             for decoder, observed in zip(self.decoders, shard.observed, strict=True)
         ]
         measured = torch.stack([pick(observed.panel, minibatch) > 0 for observed in shard.observed]).to(points)
         if "discriminator" in self.terms:
-            terms.append(discriminator_loss(self.fusion.discriminator(fused.individual), measured))
+            terms.append(lambda: discriminator_loss(self.fusion.discriminator(fused.individual), measured))
         if "contrastive" in self.terms:
-            terms.append(contrastive_loss(fused.shared, measured))
-        return torch.stack(terms)
+            terms.append(lambda: contrastive_loss(fused.shared, measured))
+        return torch.stack(run(terms, [*fused, design, measured, minibatch]))

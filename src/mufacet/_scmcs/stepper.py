@@ -1,17 +1,18 @@
-"""One optimisation step, and its replay as a CUDA graph."""
+"""Optimisation steps that need nothing from the host."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .objective import Objective
+from .cuda import StepGraph, side_by_side
+from .objective import Objective, Runner, in_turn
 from .shards import Shard
 
 WARM_UP_SHARE = 0.05
-STEPS_BEFORE_CAPTURE = 3
+# From here on, the time saved by fusing the likelihoods is more than compiling them takes.
+STEPS_THAT_REPAY_COMPILING = 100_000
 
 
 class Stepper:
@@ -46,7 +47,11 @@ class Stepper:
             fused=device.type != "mps",
             capturable=device.type == "cuda",
         )
-        self.graph = StepGraph(self.take_step) if device.type == "cuda" and n_ranks == 1 else None
+        self.graph = None
+        if device.type == "cuda" and n_ranks == 1:
+            self.graph = StepGraph(partial(self.take_step, run=side_by_side), device)
+            for decoder in objective.decoders if n_steps >= STEPS_THAT_REPAY_COMPILING else ():
+                decoder.compile()
 
     def run(self, shard: Shard) -> Tensor:
         """Go through a shard's minibatches, and give the mean of each term of the loss."""
@@ -58,7 +63,7 @@ class Stepper:
             (self.graph or self.take_step)(shard)
         return self.sums / n_steps
 
-    def take_step(self, shard: Shard) -> None:
+    def take_step(self, shard: Shard, run: Runner = in_turn) -> None:
         """Update the weights from one minibatch."""
         progress = (self.step[0] + 0.5) / self.n_steps
         factor = torch.minimum(progress / WARM_UP_SHARE, 1 - progress).clamp_min(0)
@@ -66,49 +71,8 @@ class Stepper:
             group["lr"].copy_(peak * factor)
         self.optimizer.zero_grad()
         minibatch = (self.step * self.n_ranks + self.rank + self.turn) % len(shard)
-        terms = self.objective(shard, minibatch, self.step)
+        terms = self.objective(shard, minibatch, self.step, run)
         self.backward((terms * self.objective.weights).sum())
         self.optimizer.step()
         self.sums += terms.detach()
         self.step += 1
-
-
-class StepGraph:
-    """Takes a step as one CUDA graph. A graph holds a shard's addresses, so each shard has its own while it lives."""
-
-    def __init__(self, step: Callable[[Shard], None]) -> None:
-        self.step, self.n_eager = step, 0
-        self.stream = torch.cuda.Stream()
-        self.graphs: WeakKeyDictionary[Shard, torch.cuda.CUDAGraph] = WeakKeyDictionary()
-        self.latest: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, shard: Shard) -> None:
-        if self.n_eager < STEPS_BEFORE_CAPTURE:
-            # The optimiser's state and the libraries' workspaces must exist before recording.
-            self.n_eager += 1
-            with self._aside():
-                self.step(shard)
-            return
-        if shard not in self.graphs:
-            self.graphs[shard] = self.latest = self._record(shard)
-        self.graphs[shard].replay()
-
-    def _record(self, shard: Shard) -> torch.cuda.CUDAGraph:
-        """Record as ``torch.cuda.graph`` does, without emptying the allocator's cache, which takes many steps' time."""
-        graph = torch.cuda.CUDAGraph()
-        with self._aside():
-            # No intermediate result outlives its step, so the graphs can share their memory.
-            graph.capture_begin(self.latest.pool() if self.latest else None, capture_error_mode="thread_local")
-            try:
-                self.step(shard)
-            finally:
-                graph.capture_end()
-        return graph
-
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """Work on a stream of our own, since the default one cannot be recorded."""
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            yield
-        torch.cuda.current_stream().wait_stream(self.stream)

@@ -25,6 +25,9 @@ from .shards import Shard, stream
 from .stepper import Stepper
 
 MIN_STEPS = 300
+BATCH_SIZE = 256
+# A GPU takes hardly longer over this many cells.
+CUDA_BATCH_SIZE = 1_024
 MAX_BATCH_SIZE = 8_192
 
 
