@@ -189,7 +189,7 @@ def _dot_plot(b: Bench) -> None:
 
 
 def _silhouette(b: Bench) -> float:
-    return metrics.silhouette_score(b.data.obsm["X_scmcs"], b.labels(), sample_size=10_000, random_state=0)
+    return metrics.silhouette_score(b.data.obsm["X_scmcs"], b.labels(), sample_size=20_000, random_state=0)
 
 
 def _gene_sets(b: Bench) -> dict[str, np.ndarray]:

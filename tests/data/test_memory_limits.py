@@ -1,10 +1,13 @@
 """Free memory under the limits of containers and jobs, on made-up cgroup folders."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from mufacet._data import limits
+from mufacet._data.reading import read_study
 
 MACHINE = 10_000
 
@@ -62,3 +65,10 @@ def test_work_that_fits_the_machine_but_not_the_job_is_refused(join):
     limits.require_memory(700, "This", "Ask for more.")
     with pytest.raises(MemoryError, match="Ask for more"):
         limits.require_memory(701, "This", "Ask for more.")
+
+
+@pytest.mark.parametrize("free", [1e9, 2e9])
+def test_a_sample_that_a_gpu_cannot_hold_is_refused(mdata, monkeypatch, free):
+    monkeypatch.setattr(limits, "free_gpu_memory", lambda device: free)
+    with pytest.raises(MemoryError, match="1 GB is free there") if free == 1e9 else nullcontext():
+        assert len(read_study(mdata).sample(50, 0, torch.device("cuda"))) == 50

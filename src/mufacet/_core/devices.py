@@ -25,6 +25,11 @@ def resolve_device(accelerator: str) -> torch.device:
     return torch.device(name)
 
 
+def free_gpu_memory(device: torch.device) -> int:
+    """Give the bytes that a CUDA device can still allocate, with those that torch has cached."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def row_blocks(n_rows: int, row_size: int, device: torch.device = HOST) -> Iterator[slice]:
     """Split rows into blocks whose dense form takes a bounded part of the memory of a device."""
     n_elements = CUDA_BLOCK_ELEMENTS if device.type == "cuda" else BLOCK_ELEMENTS

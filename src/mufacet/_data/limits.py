@@ -5,6 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
+
+from .._core.devices import free_gpu_memory
 
 # A matrix on disk with at most this many stored values is read once instead of streamed.
 RESIDENT_VALUES = 2**24
@@ -16,6 +19,9 @@ DENSE_LAYER_BYTES = 2**31
 REFERENCE_CELLS = 20_000
 # Levels of a batch or categorical covariate, and categories of a label to transfer.
 MAX_LEVELS = 5_000
+# What a fit takes on a GPU for each non-zero count of its sample, and whatever the data.
+GPU_BYTES_PER_VALUE = 64
+GPU_BYTES = 1e9
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -53,4 +59,14 @@ def require_memory(n_bytes: float, what: str, way_out: str) -> None:
     if n_bytes > available:
         raise MemoryError(
             f"{what} needs about {n_bytes / 1e9:.3g} GB, and {available / 1e9:.3g} GB of memory is free. {way_out}"
+        )
+
+
+def require_gpu_memory(n_cells: int, n_values: int, device: torch.device) -> None:
+    """Refuse to fit a sample on a CUDA device that has no room for it."""
+    needed = GPU_BYTES + GPU_BYTES_PER_VALUE * n_values
+    if device.type == "cuda" and needed > (free := free_gpu_memory(device)):
+        raise MemoryError(
+            f"Fitting {n_cells:,} cells at once needs about {needed / 1e9:.3g} GB on the GPU, and {free / 1e9:.3g} GB "
+            "is free there. Lower sample_size, free the GPU, or use accelerator='cpu'."
         )

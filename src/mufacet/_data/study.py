@@ -8,8 +8,10 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from .._core.cells import Cells, Counts, Kind
+from .._core.devices import HOST
 from .._data import limits
 from .assay import Assay, storage_order
 from .lookup import Data, modalities_of
@@ -162,8 +164,8 @@ class Study:
             )
         return Cells(rows, counts, self.groups[rows], self.n_levels, self.covariates[rows])
 
-    def sample(self, size: int, seed: int) -> Cells:
-        """Read at most ``size`` cells, in order, with every batch and modality represented."""
+    def sample(self, size: int, seed: int, device: torch.device = HOST) -> Cells:
+        """Read at most ``size`` cells for a fit on ``device``, in order, with every batch and modality represented."""
         if self._on_disk:
             per_cell = sum(reader.n_values / reader.fetch().shape[0] for reader, _ in self._on_disk)
             limits.require_memory(
@@ -171,10 +173,10 @@ class Study:
                 f"Reading {min(size, self.n_cells):,} cells from disk",
                 "Remove rarely detected features from the file, or use a machine with more memory.",
             )
-        if size >= self.n_cells:
-            return self.read(np.arange(self.n_cells))
         strata = [*self.groups.T, *(assay.panel + 1 for assay in self.assays.values())]
-        return self.read(stratified_rows(strata, size, seed))
+        cells = self.read(np.arange(self.n_cells) if size >= self.n_cells else stratified_rows(strata, size, seed))
+        limits.require_gpu_memory(len(cells), sum(counts.matrix.nnz for counts in cells.counts.values()), device)
+        return cells
 
     def chunks(self, size: int, *, shuffle_seed: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Cells]:
         """Read every cell once, about ``size`` at a time, reading ahead of the consumer.

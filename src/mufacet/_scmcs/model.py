@@ -164,7 +164,7 @@ class SCMCS(MultiomeModel):
         if batch_size is None:
             batch_size = CUDA_BATCH_SIZE if device.type == "cuda" else BATCH_SIZE
         schedule = Schedule(max_epochs, batch_size, lr, sample_size)
-        cells = study.sample(sample_size, seed)
+        cells = study.sample(sample_size, seed, device)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):
             module, points = self._starting_point(cells, device)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from .._core.basis import design_of
 from .._core.cells import Cells, CellSource, Counts
+from .._core.devices import free_gpu_memory
 from .._core.joint import JointReduction
 from .._core.normalization import Normalizer
 from .._core.readout import targets
 from .._core.tiles import Tiles, deal_cells
 
-# Shards are kept for later epochs while their counts, at 8 bytes each, fit in this much of the host or of a GPU.
+# Shards are kept for later epochs while their counts, at 8 bytes each, fit in this much of the host or of a free GPU.
 RESIDENT_BYTES = 1.6e9
 RESIDENT_SHARE_OF_GPU = 0.25
 
@@ -92,7 +93,7 @@ def stream(
     """
     device, room = joint.weights.device, RESIDENT_BYTES
     if device.type == "cuda":
-        room = RESIDENT_SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
+        room = RESIDENT_SHARE_OF_GPU * free_gpu_memory(device)
     for epoch in epochs:
         kept: list[Shard] = []
         n_counts = 0

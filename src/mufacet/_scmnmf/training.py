@@ -95,7 +95,7 @@ class SampleFit:
     def __init__(self, module: Factorization, study: Study, options: Options, schedule: Schedule) -> None:
         self.module, self.options, self.schedule = module, options, schedule
         seed = int(options.random_state)
-        self.cells = study.sample(schedule.sample_size, seed)
+        self.cells = study.sample(schedule.sample_size, seed, module.loadings.device)
         self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
         self.target = self.data.target
         check_rank(options.n_factors, self.target.n_cells, self.target.n_features)

@@ -101,7 +101,7 @@ def select_rank(
         }
         study = read_study(mdata, **inputs, require_counts=False)
         shares = modality_shares(modality_weights, study)
-        cells = study.sample(sample_size, random_state)
+        cells = study.sample(sample_size, random_state, device)
         target = Preparation(study.kinds).to(device).fit_transform(cells, int(random_state), shares)[0].target
         allowed = [rank for rank in DEFAULT_RANKS if rank <= min(target.n_cells, target.n_features)]
         tried = sorted({int(rank) for rank in ranks or allowed})
