@@ -80,9 +80,32 @@ def test_a_view_of_a_backed_file_is_streamed_but_cannot_hold_results(mdata, tmp_
         mf.tl.scmnmf(view)
 
 
+@pytest.mark.parametrize("form", ["tocsr", "tocsc", "toarray"])
+def test_a_call_reads_a_large_matrix_where_it_is(mosaic, streaming, dense, form):
+    for adata in mosaic.mod.values():
+        adata.X = getattr(adata.X, form)()
+    borrowed, copied = read_study(mosaic, copy=False), read_study(mosaic)
+    assert (borrowed.in_memory, copied.in_memory) == (form == "tocsc", True)
+    for name in mosaic.mod:
+        np.testing.assert_array_equal(dense(borrowed, name), dense(copied, name))
+
+
+def test_models_and_lazy_layers_outlive_a_normalisation_in_place(mdata, fit, streaming, monkeypatch):
+    monkeypatch.setattr(limits, "DENSE_LAYER_BYTES", 0)
+    query = mdata.copy()
+    model = fit(mdata)
+    expected = model.get_imputed("rna", mdata=query)
+    mf.tl.impute(query, model)
+    for data in (mdata, query):
+        data["rna"].X.data[:] = 0.5
+    np.testing.assert_allclose(query["rna"].layers["imputed"].compute(), expected, rtol=1e-3)
+    np.testing.assert_allclose(model.get_imputed("rna"), expected, rtol=1e-3)
+
+
 def test_a_file_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
     monkeypatch.setattr(limits, "BLOCK_VALUES", 20_000)
+    monkeypatch.setattr("mufacet._data.prefetch.cpu_count", lambda: 2)
     x = mf.datasets.simulate(500, n_genes=1000, n_peaks=0, n_proteins=0, depth=5)["rna"].X[np.arange(8000) % 500]
     md.MuData({"rna": ad.AnnData(x)}).write(tmp_path / "cells.h5mu")
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)

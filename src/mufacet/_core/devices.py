@@ -38,10 +38,17 @@ def row_blocks(n_rows: int, row_size: int, device: torch.device = HOST) -> Itera
         yield slice(start, min(start + step, n_rows))
 
 
+def widened(values: Tensor) -> Tensor:
+    """Make values ready for a sum that a GPU takes in a new order each time.
+
+    In float64 the difference is lost when the result is rounded back, so a seed still repeats a run.
+    """
+    return values.double() if values.is_cuda else values
+
+
 def sum_by(groups: Tensor, values: Tensor, n_groups: int) -> Tensor:
     """Add up the rows of ``values`` within each group."""
-    # A GPU adds in a new order each time. In float64 that is lost in rounding the result, so a seed repeats a run.
-    exact = values.double() if values.is_cuda else values
+    exact = widened(values)
     return exact.new_zeros((n_groups, *values.shape[1:])).index_add_(0, groups, exact).to(values.dtype)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .devices import pick, row_blocks, sum_by
+from .devices import pick, row_blocks, sum_by, widened
 
 
 def nearest_centre(points: Tensor, centres: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def spread_centres(points: Tensor, k: int, seed: int) -> Tensor:
     for draw in draws[1:, None]:
         last = chosen[-1]
         distance = torch.minimum(distance, (norms + pick(norms, last) - doubled @ pick(points, last)).clamp_min(0))
-        total = distance.cumsum(0)
+        total = widened(distance).cumsum(0).to(distance)
         chosen.append(torch.searchsorted(total, draw * total[-1]).clamp_max(len(points) - 1))
     return points[torch.cat(chosen)]
 

@@ -64,9 +64,9 @@ class Assay:
         )
 
 
-def streamed_modalities(readers: dict[str, RowReader], rows: dict[str, np.ndarray]) -> list[str]:
-    """Choose the modalities to leave on disk, refusing at once if the others cannot be held in memory."""
-    large = [name for name, r in readers.items() if not r.in_memory and r.n_values > limits.RESIDENT_VALUES]
+def streamed_modalities(readers: dict[str, RowReader], rows: dict[str, np.ndarray], copy: bool) -> list[str]:
+    """Choose the modalities to leave where they are, refusing at once if the others cannot be held in memory."""
+    large = [name for name, r in readers.items() if not (copy and r.in_memory) and r.n_values > limits.RESIDENT_VALUES]
     streamed = [name for name in large if not readers[name].by_column]
     order = storage_order([(readers[name], rows[name]) for name in streamed]) if streamed else np.empty(0, int)
     for name in list(streamed):

@@ -63,8 +63,10 @@ class RowReader:
 
     @property
     def by_column(self) -> bool:
-        """Whether reading any row from disk means reading all."""
+        """Whether reading any row means reading all."""
         matrix = self.fetch()
+        if sparse.issparse(matrix):
+            return matrix.format != "csr"
         return isinstance(matrix, CSCDataset) or (_is_dask(matrix) and matrix.numblocks[0] == 1 < matrix.numblocks[1])
 
     @cached_property

@@ -325,16 +325,25 @@ class MultiomeModel(ManagerlessModel):
         return self._training_study
 
     def _study_of(
-        self, mdata: Data | None, *, modalities: Modalities = None, layer: Layer = None, batch_key: str | None = None
+        self,
+        mdata: Data | None,
+        *,
+        modalities: Modalities = None,
+        layer: Layer = None,
+        batch_key: str | None = None,
+        copy: bool = False,
     ) -> Study:
-        """Align data to the model. Its own object is not read again, as it may since have been normalised in place."""
+        """Align data to the model. Its own object is not read again, as it may since have been normalised in place.
+
+        A study that outlives the user's call needs a ``copy`` of the counts, for the same reason.
+        """
         if mdata is None:
             mdata = self._adata
         given: dict[str, Any] = {"modalities": modalities, "layer": layer, "batch_key": batch_key}
         as_set_up = all(value is None or _same(value, self.get_setup_arg(name)) for name, value in given.items())
         if mdata is self._adata and (as_set_up or mdata is None):
-            return follow(mdata, self.study, lambda: read_query(mdata, self.schema, **given))
-        return read_query(mdata, self.schema, **given)
+            return follow(mdata, self.study, lambda: read_query(mdata, self.schema, **given, copy=copy))
+        return read_query(mdata, self.schema, **given, copy=copy)
 
     def _fingerprint(self) -> str:
         return self._saved_fingerprint or self.study.fingerprint

@@ -49,7 +49,7 @@ def save_model(model: "MultiomeModel", reference: Reference, folder: ModelFolder
     if folder.file(data_file).exists() and not folder.manifest.exists():
         raise FileExistsError(f"{folder.file(data_file)} is not part of a model. Choose another folder or prefix.")
     try:
-        read_query(data, model.schema)
+        read_query(data, model.schema, copy=False)
     except ValueError as error:
         raise ValueError(f"With save_anndata=True, `load` could not read this data back. {error}") from error
     with replacing(folder.file(data_file)) as temporary:

@@ -39,10 +39,12 @@ def read_study(
     categorical_covariate_keys: str | Sequence[str] | None = None,
     continuous_covariate_keys: str | Sequence[str] | None = None,
     require_counts: bool = True,
+    copy: bool = True,
 ) -> Study:
     """Check and align training data, leaving the object as it is.
 
     Without ``require_counts``, normalised values serve where there are no counts, and modalities may be of any kind.
+    Without ``copy``, a large matrix in memory is read where it is: the study must not outlive the user's call.
     """
     if batch_key is not None and not isinstance(batch_key, str):
         raise TypeError("batch_key is the name of one column. Pass further ones in categorical_covariate_keys.")
@@ -57,7 +59,7 @@ def read_study(
     batch = _batch(columns, batch_key, len(cells))
 
     assays, features = {}, {}
-    for name, (assay, scan, measured) in _read_assays(inputs, rows, batch).items():
+    for name, (assay, scan, measured) in _read_assays(inputs, rows, batch, copy).items():
         source, found = inputs[name].source, inputs[name].found
         if not scan.has_counts.any():
             raise ValueError(f"Modality {name!r} has only zeros. Pass its counts, or leave it out with `modalities=`.")
@@ -80,7 +82,13 @@ def read_study(
 
 
 def read_query(
-    data: Data, schema: Schema, *, modalities: Modalities = None, layer: Layer = None, batch_key: str | None = None
+    data: Data,
+    schema: Schema,
+    *,
+    modalities: Modalities = None,
+    layer: Layer = None,
+    batch_key: str | None = None,
+    copy: bool = True,
 ) -> Study:
     """Check other data and align it to the modalities, features and covariates of the training data."""
     if batch_key is not None and schema.batch_key is None:
@@ -103,7 +111,7 @@ def read_query(
     renamed = {} if batch_key is None or schema.batch_key is None else {schema.batch_key: batch_key}
     columns = schema.design.read_query(data, cells, renamed)
 
-    read = _read_assays(inputs, rows, _batch(columns, schema.batch_key, len(cells)))
+    read = _read_assays(inputs, rows, _batch(columns, schema.batch_key, len(cells)), copy)
     assays = {
         name: read[name][0] if name in read else Assay.absent(len(cells), len(features.names))
         for name, features in schema.features.items()
@@ -126,11 +134,11 @@ def _batch(columns: Columns, batch_key: str | None, n_cells: int) -> pd.Categori
 
 
 def _read_assays(
-    inputs: dict[str, _Input], rows: dict[str, np.ndarray], batch: pd.Categorical
+    inputs: dict[str, _Input], rows: dict[str, np.ndarray], batch: pd.Categorical, copy: bool
 ) -> dict[str, tuple[Assay, Scan, np.ndarray]]:
     """Give each modality with its tallies and the features that each batch measured."""
     readers = {name: entry.found.reader.select(entry.columns) for name, entry in inputs.items()}
-    streamed = streamed_modalities(readers, rows)
+    streamed = streamed_modalities(readers, rows, copy)
     read = {}
     for name, entry in inputs.items():
         source, stored = entry.source, entry.columns >= 0

@@ -89,7 +89,7 @@ class Study:
 
     @property
     def in_memory(self) -> bool:
-        """Whether reading cells touches no file."""
+        """Whether the study holds all its values itself."""
         return not self._on_disk
 
     @cached_property

@@ -1,5 +1,6 @@
 """What makes a step quick on a CUDA device, where its time goes into launching some 400 small kernels in turn."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -32,7 +33,7 @@ class StepGraph:
     def _record(self, shard: Shard) -> torch.cuda.CUDAGraph:
         """Record as ``torch.cuda.graph`` does, without emptying the allocator's cache, which takes many steps' time."""
         graph = torch.cuda.CUDAGraph()
-        with self._aside():
+        with self._aside(), _no_garbage_collection():
             # No intermediate result outlives its step, so the graphs can share their memory.
             graph.capture_begin(self.latest.pool() if self.latest else None, capture_error_mode="thread_local")
             try:
@@ -70,6 +71,18 @@ def side_by_side(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor])
 def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
     """Give the same streams to every model, because cuBLAS keeps a workspace for each that it has seen."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Keep an earlier graph from being destroyed, which would spoil a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

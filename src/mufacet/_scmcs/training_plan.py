@@ -108,6 +108,11 @@ class TrainingPlan(LightningModule):
         terms = self.losses[self.current_epoch, shard_number] = self.stepper.run(next(self.shards))
         self.log("train_loss", terms @ self.objective.weights, prog_bar=True, logger=False, batch_size=1)
 
+    def on_train_end(self) -> None:
+        """Let go of the data and graphs on the device; Lightning's objects linger until garbage is collected."""
+        self.stepper.graph = None
+        del self.shards, self.sample
+
     def history(self) -> pd.DataFrame:
         """Give each finished epoch's mean of the loss and of its terms, a cell."""
         means = self.losses.nanmean(1).cpu()

@@ -18,7 +18,8 @@ PATIENCE = 3
 def hold_out(target: Target, rng: np.random.Generator) -> tuple[Target, Target]:
     """Split the measured entries in two: each fold of cells keeps back its own fold of the features."""
     cell_fold = rng.permutation(target.n_cells) % N_FOLDS
-    kept, held = [], []
+    kept: list[Block] = []
+    held: list[Block] = []
     for block in target.blocks:
         matrix, feature_fold = block.matrix, (rng.permutation(block.matrix.shape[1]) % N_FOLDS).astype(np.uint8)
         is_held = matrix.of_rows(cell_fold.astype(np.uint8)) == matrix.of_columns(feature_fold)

@@ -79,7 +79,7 @@ def markers(
     counts = params.get("layer")
     counts = {name: slot for name, slot in counts.items() if name in located} if isinstance(counts, dict) else counts
     kinds = {source.name: source.kind for source in sources}
-    study = read_study(data, modalities=kinds, layer=counts, require_counts=False)
+    study = read_study(data, modalities=kinds, layer=counts, require_counts=False, copy=False)
     observed = group_moments(study, study.from_user_order(groups.codes), n_groups, located)
     areas, colors, names, area_key = [], [], [], {}
     for source in sources:

@@ -64,7 +64,7 @@ def select_features(
     """
     check_writable(mdata, key_added)
     with timed("pp.select_features") as written:
-        study = read_study(mdata, modalities=modalities, layer=layer)
+        study = read_study(mdata, modalities=modalities, layer=layer, copy=False)
         asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(study.kinds, n_top)
         numbers = {name: features.N_FEATURES[kind] for name, kind in study.kinds.items()}
         for name, number in asked.items():

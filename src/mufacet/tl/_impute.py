@@ -61,7 +61,7 @@ def impute(
     check_writable(mdata, key_added)
     MultiomeModel._check_model(model)
     with timed("tl.impute") as written:
-        study = model._study_of(mdata, layer=layer, batch_key=batch_key)
+        study = model._study_of(mdata, layer=layer, batch_key=batch_key, copy=True)
         names = study.present if modalities is None else [study.resolve(name) for name in as_list(modalities)]
         check_library_size(library_size, study, names)
         for name in names:

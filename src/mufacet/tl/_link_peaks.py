@@ -91,7 +91,9 @@ def link_peaks(
 
     with timed("tl.link_peaks") as written:
         pairs = _nearby_pairs(read_genes(annotation), peaks, expression, genes, window)
-        study = read_study(data, modalities={expression.name: "rna", accessibility.name: "atac"}, layer=layer)
+        study = read_study(
+            data, modalities={expression.name: "rna", accessibility.name: "atac"}, layer=layer, copy=False
+        )
         cells = PairedCells(study, expression.name, accessibility.name)
         common_genes, common_peaks = (x.detected >= max(min_cells, 1) for x in (cells.genes, cells.peaks))
         pairs = pairs[common_genes[pairs["gene"]] & common_peaks[pairs["peak"]]].reset_index(drop=True)

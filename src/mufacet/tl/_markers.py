@@ -89,7 +89,7 @@ def markers(
         layer_reader(source, str(effect_layer))
 
     with timed("tl.markers") as written:
-        study = read_study(data, modalities=modalities, layer=layer)
+        study = read_study(data, modalities=modalities, layer=layer, copy=False)
         options = {"n_top": n_top, "max_pvalue_adj": max_pvalue_adj, "min_log2_fold_change": min_log2_fold_change}
         table = marker_table(study, study.from_user_order(groups.codes), study.from_user_order(strata), **options)  # type: ignore[arg-type]
         positions = table["feature"].to_numpy()

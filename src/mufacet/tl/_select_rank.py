@@ -99,7 +99,7 @@ def select_rank(
             "categorical_covariate_keys": categorical_covariate_keys,
             "continuous_covariate_keys": continuous_covariate_keys,
         }
-        study = read_study(mdata, **inputs, require_counts=False)
+        study = read_study(mdata, **inputs, require_counts=False, copy=False)
         shares = modality_shares(modality_weights, study)
         cells = study.sample(sample_size, random_state, device)
         target = Preparation(study.kinds).to(device).fit_transform(cells, int(random_state), shares)[0].target
