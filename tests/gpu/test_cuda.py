@@ -9,25 +9,26 @@ import mufacet as mf
 from mufacet._data import limits
 from mufacet._scmcs import shards, stepper
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real CUDA device")
 METHODS = ["scmcs", "scmnmf"]
 
 
 @pytest.fixture
 def mdata():
     """Two batches, one of which lacks some antibodies, and some cells with no ATAC."""
-    full = mf.datasets.simulate(1500, n_genes=700, n_peaks=2500, n_batches=2)
+    full = mf.datasets.simulate(600, n_genes=600, n_peaks=1200, n_batches=2)
     counts = full["adt"].X.toarray()
     counts[(full.obs["batch"] == "batch_1").to_numpy(), :5] = np.nan
     full["adt"].X = counts
-    mosaic = md.MuData({"rna": full["rna"], "atac": full["atac"][200:].copy(), "adt": full["adt"]})
+    mosaic = md.MuData({"rna": full["rna"], "atac": full["atac"][80:].copy(), "adt": full["adt"]})
     mosaic.obs = full.obs.loc[mosaic.obs_names]
     return mosaic
 
 
 def fit(method, mdata, **options):
     defaults = {"n_clusters": 4, "batch_key": "batch", "accelerator": "cuda", "progress_bar": False}
-    return getattr(mf.tl, method)(mdata, **defaults | options)
+    brief = {"max_epochs": 10} if method == "scmcs" else {"n_factors": 8}
+    return getattr(mf.tl, method)(mdata, **defaults | brief | options)
 
 
 def distance(found, expected):
@@ -38,6 +39,7 @@ def distance(found, expected):
 def test_a_gpu_finds_what_a_cpu_finds_and_a_seed_repeats_it(method, mdata):
     on_host = fit(method, mdata, accelerator="cpu", key_added="host")
     model = fit(method, mdata)
+    assert all(buffer.is_cuda for buffer in model.module.buffers() if buffer.numel())
     fit(method, mdata, key_added="again")
     assert mf.metrics.ari(mdata.obs["host"], mdata.obs[method]) > 0.98
     assert distance(model.get_imputed("rna"), on_host.get_imputed("rna")) < 0.1
@@ -62,15 +64,16 @@ def test_cells_stream_from_a_file(method, mdata, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
     mdata.write(tmp_path / "cells.h5mu")
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
-    fit(method, backed, sample_size=600)
+    fit(method, backed, sample_size=300)
     assert mf.metrics.ari(backed.obs["cell_type"], backed.obs[method]) > 0.95
 
 
+@needs_cuda
 @pytest.mark.parametrize("resident_share", [0, 0.25])
 def test_graphs_and_streams_take_the_same_steps_as_plain_calls(mdata, monkeypatch, resident_share):
     monkeypatch.setattr(shards, "RESIDENT_SHARE_OF_GPU", resident_share)
     monkeypatch.setattr("mufacet._scmcs.objective.NOISE", 0)
-    options = {"sample_size": 600, "batch_size": 100, "max_epochs": 4}
+    options = {"sample_size": 200, "batch_size": 40, "max_epochs": 4}
     replayed = fit("scmcs", mdata, **options).get_latent_representation()
     monkeypatch.setattr(stepper, "StepGraph", lambda step, device: None)
     plain = fit("scmcs", mdata, **options).get_latent_representation()
@@ -78,12 +81,21 @@ def test_graphs_and_streams_take_the_same_steps_as_plain_calls(mdata, monkeypatc
     assert distance(replayed, plain) < 0.05 * distance(untrained, plain)
 
 
+@needs_cuda
 def test_compiled_likelihoods_take_the_same_steps(mdata, monkeypatch):
-    options = {"sample_size": 600, "batch_size": 100, "max_epochs": 4, "modalities": ["rna"]}
+    options = {"sample_size": 200, "batch_size": 40, "max_epochs": 4, "modalities": ["rna"]}
     plain, untrained = (fit("scmcs", mdata, lr=lr, **options).get_latent_representation() for lr in (1e-3, 0))
     monkeypatch.setattr(stepper, "STEPS_THAT_REPAY_COMPILING", 0)
     compiled = fit("scmcs", mdata, **options).get_latent_representation()
     assert distance(compiled, plain) < 0.05 * distance(untrained, plain)
+
+
+def test_the_device_refuses_tensors_from_the_host():
+    """Without this, the simulated device could pass everything."""
+    on_gpu = torch.ones(3, device="cuda")
+    for mistake in (lambda: on_gpu + torch.ones(3), on_gpu.numpy, lambda: torch.ones(3)[on_gpu.long()]):
+        with pytest.raises((AssertionError, RuntimeError, TypeError)):
+            mistake()
 
 
 def test_facets_and_ranks(mdata):

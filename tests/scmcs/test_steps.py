@@ -94,3 +94,17 @@ def test_an_epoch_of_shards_holds_every_cell_and_is_kept_only_if_it_fits(trainin
     seen = torch.cat([first.points, second.points]).flatten(0, 1)
     np.testing.assert_allclose(seen[:, 0].sort().values, training.shard.points[..., 0].ravel().sort().values, atol=1e-5)
     assert (third is first) == resident
+
+
+def test_a_long_run_goes_on_uncompiled_where_there_is_no_compiler(training, monkeypatch):
+    def no_compiler(graph, inputs):
+        attempts.append(graph)
+        raise FileNotFoundError("cc")
+
+    attempts, first = [], torch.zeros(1, dtype=torch.long)
+    monkeypatch.setattr(training.objective, "noise_scale", torch.zeros_like(training.objective.noise_scale))
+    expected = training.objective(training.shard, first, first)
+    training.objective.decoders[2].compile(backend=no_compiler)
+    with cuda._quick_arithmetic():
+        torch.testing.assert_close(training.objective(training.shard, first, first), expected, rtol=1e-3, atol=0)
+    assert attempts
