@@ -2,7 +2,8 @@
 
 Each shape runs in a fresh process: narrow is 2,000 genes and 30 proteins, wide 2,000 genes and 100,000 peaks. The
 smallest size runs twice, first cold (with imports and compilation), and every later run is warm. Memory is the rise of
-the resident set during a call. Growth compares the two largest sizes.
+the resident set during a call. With --repeats the whole process is run again, and each call's best time and
+memory count. Growth compares the two largest sizes.
 """
 
 import ctypes
@@ -70,6 +71,8 @@ def run_shape(shape: str, args: Namespace, log: Path) -> None:
 
 def summary(runs: pd.DataFrame) -> pd.DataFrame:
     """Tabulate one shape: a row a function."""
+    by_call = runs.groupby(["state", "cells", "function", "peer"], sort=False, as_index=False)
+    runs = by_call.agg({"seconds": "min", "rise_mb": "min", "error": "first"})
     ours, theirs = runs[runs["peer"] == ""], runs[(runs["peer"] != "") & (runs["state"] == "warm")]
     table = pd.DataFrame(index=pd.Index(ours["function"].unique(), name="function"))
     by_run = {key: rows.set_index("function") for key, rows in ours.groupby(["state", "cells"])}
@@ -103,6 +106,7 @@ def main() -> None:
     parser.add_argument("--functions", nargs="+", default=["*"], help="patterns such as tl.scmcs, 'pl.*' or import")
     parser.add_argument("--skip", nargs="+", default=[], help="patterns to leave out, unless another call needs them")
     parser.add_argument("--peer-cells", type=int, default=10_000, help="the largest size at which peers run (10000)")
+    parser.add_argument("--repeats", type=int, default=1, help="fresh processes for each shape (1)")
     args = parser.parse_args()
 
     if any(fnmatchcase("import", pattern) for pattern in args.functions) and "import" not in args.skip:
@@ -112,10 +116,12 @@ def main() -> None:
     for shape in args.shapes if args.functions != ["import"] else []:
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder) / "runs.jsonl"
-            status, cause = isolated(run_shape, shape, args, log)
+            outcomes = [isolated(run_shape, shape, args, log) for _ in range(args.repeats)]
             runs = pd.read_json(log, lines=True)
         runs = runs.reindex(columns=runs.columns.union(["error"], sort=False))
-        title = f"Speed, {shape}" + ("" if status == "ok" else f"; {status} before the end: {cause}")
+        title = f"Speed, {shape}" + "".join(
+            f"; {status} before the end: {cause}" for status, cause in outcomes if status != "ok"
+        )
         report(summary(runs), args.output, f"speed_{shape}", title=title)
         runs.to_csv(args.output / f"speed_{shape}.csv", index=False, float_format="%.3f")
 

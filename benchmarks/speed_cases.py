@@ -1,7 +1,7 @@
 """The calls that the speed benchmark times: every public function, and the fastest peer that we know of for each."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -77,9 +77,14 @@ class Bench:
         """Make up a network of 100,000 edges."""
         return pd.DataFrame(np.random.default_rng(0).choice(self.genes, (100_000, 2)), columns=["node1", "node2"])
 
+    def normalized(self) -> Iterator[tuple[str, sc.AnnData]]:
+        """Normalise each modality for scanpy, RNA first."""
+        for name, adata in self.data.mod.items():
+            yield name, peers.normalized(sc.AnnData(adata.X, self.data.obs[["cell_type"]], adata.var[[]]), name)
+
     def log_rna(self) -> sc.AnnData:
-        """Normalise the RNA for scanpy."""
-        return peers.normalized(sc.AnnData(self.data["rna"].X, obs=self.data.obs[["cell_type"]]), "rna")
+        """Normalise the RNA alone."""
+        return next(self.normalized())[1]
 
 
 @dataclass
@@ -172,8 +177,7 @@ def _smoothing(b: Bench) -> None:
 
 
 def _rank_features(b: Bench) -> None:
-    for name, adata in b.data.mod.items():
-        values = peers.normalized(sc.AnnData(adata.X, obs=b.data.obs[["cell_type"]]), name)
+    for _, values in b.normalized():
         sc.tl.rank_genes_groups(values, "cell_type", method="t-test")
 
 
@@ -185,7 +189,15 @@ def _umap_plot(b: Bench) -> None:
 
 
 def _dot_plot(b: Bench) -> None:
-    _drawn(sc.pl.dotplot, b.log_rna(), [str(i) for i in range(4 * N_TYPES)], "cell_type")
+    for name, values in b.normalized():
+        best = b.results["tl.markers"].query("rank <= 2")
+        _drawn(sc.pl.dotplot, values, list(best["feature"][best["modality"] == name].unique()), "cell_type")
+
+
+def _variable_features(b: Bench) -> None:
+    for name, values in b.normalized():
+        if name != "adt":
+            sc.pp.highly_variable_genes(values, n_top_genes=values.n_vars // 2)
 
 
 def _silhouette(b: Bench) -> float:
@@ -278,6 +290,6 @@ CASES = [
     Case(
         "pp.select_features",
         lambda b: mf.pp.select_features(b.data),
-        peer=("highly_variable_genes, RNA only", lambda b: sc.pp.highly_variable_genes(b.log_rna(), n_top_genes=1000)),
+        peer=("highly_variable_genes", _variable_features),
     ),
 ]

@@ -106,7 +106,9 @@ def test_a_bounded_reference_keeps_rare_labels(mdata, monkeypatch):
     monkeypatch.setattr(limits, "REFERENCE_CELLS", 20)
     mdata.obs["label"] = ["rare", *["common"] * 119]
     study = read_study(mdata)
-    voters = Reference.gather(mdata, study, lambda some: some.user_rows[:, None], ["label"], None).voters["label"]
+    voters = Reference.gather(mdata, study, lambda study, rows: study.user_rows[rows, None], ["label"], None).voters[
+        "label"
+    ]
     assert len(voters.codes) == 20
     assert voters.points[voters.codes == voters.categories.index("rare")].tolist() == [[0]]
 

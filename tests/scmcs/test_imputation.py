@@ -63,3 +63,11 @@ def test_antibodies_outside_a_batchs_panel_are_predicted_at_their_level():
     mdata["adt"].X = np.where(second[:, None] & (np.arange(20) < 6), 0, truth)
     imputed = mf.tl.scmcs(mdata, batch_key="batch", n_clusters=4, **QUICK).get_imputed("adt").to_numpy()
     np.testing.assert_allclose(imputed[second, :6].mean(0), truth[second, :6].mean(0), rtol=0.25)
+
+
+def test_estimates_follow_further_training():
+    mdata = mf.datasets.simulate(150, n_genes=80, n_peaks=0)
+    model = mf.tl.scmcs(mdata, n_clusters=4, max_epochs=2, progress_bar=False)
+    model.get_imputed("adt")
+    model.train(20, lr=0.02, progress_bar=False)
+    np.testing.assert_allclose(model.get_imputed("rna"), model.get_imputed("rna", mdata=mdata.copy()), rtol=1e-4)

@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,8 @@ class MultiomeModel(ManagerlessModel):
         self._study = self._training_study = None
         self._saved_fingerprint = ""
         self._saved_reference = Reference()
+        # What ``_embed`` worked out for the model's own cells, and for a query while it is in use.
+        self._embedded: WeakKeyDictionary[Study, Any] = WeakKeyDictionary()
 
     @classmethod
     def setup_mudata(
@@ -345,6 +348,10 @@ class MultiomeModel(ManagerlessModel):
             return follow(mdata, self.study, lambda: read_query(mdata, self.schema, **given, copy=copy))
         return read_query(mdata, self.schema, **given, copy=copy)
 
+    def _embed_rows(self, study: Study, rows: np.ndarray) -> np.ndarray:
+        """Give the embedding at some ascending rows, reading only those cells, or none if it is known."""
+        return self._embed(study)[rows] if study in self._embedded else self._embed(study.subset(rows))
+
     def _fingerprint(self) -> str:
         return self._saved_fingerprint or self.study.fingerprint
 
@@ -357,7 +364,7 @@ class MultiomeModel(ManagerlessModel):
             use_rep = _keys.embedding(self.key_)
             if live or facet_keys(data, use_rep):
                 study = self._training_study.within(data)
-                reference = reference.updated(Reference.gather(data, study, self._embed, live, use_rep))
+                reference = reference.updated(Reference.gather(data, study, self._embed_rows, live, use_rep))
         if missing := [column for column in wanted if column not in reference.voters]:
             raise KeyError(
                 f"This model was loaded without its training data, and holds no labels {listing(missing)} (it has "

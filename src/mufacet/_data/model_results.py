@@ -36,7 +36,7 @@ def write_model_results(
     # Where mapping the training data gives the embedding that its facets were found in, they still hold.
     use_rep, is_training_data = _keys.embedding(model.key_), data is model.adata and model._training_study is not None
     has_facets = mapped and is_training_data and bool(facet_keys(data, use_rep))
-    keep_facets = has_facets and holds_embedding(data, use_rep, study, model._embed)
+    keep_facets = has_facets and holds_embedding(data, use_rep, study, model._embed_rows)
     reference = model._reference([]) if mapped and not keep_facets else Reference()
     votes = {column: reference.transfer(column, study, embedding) for column in reference.voters}
     history = model.history_

@@ -22,6 +22,9 @@ N_NEIGHBORS = 15
 _CHECKED_CELLS = 256
 _TOLERANCE = 0.05
 
+# Gives the embedding of a study at some ascending rows.
+Embed = Callable[[Study, np.ndarray], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Voters:
@@ -61,9 +64,7 @@ class Reference:
     facets: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def gather(
-        cls, data: Data, study: Study, embed: Callable[[Study], np.ndarray], labels: list[str], use_rep: str | None
-    ) -> Self:
+    def gather(cls, data: Data, study: Study, embed: Embed, labels: list[str], use_rep: str | None) -> Self:
         """Sample voters for some annotations, and for the facets found in ``use_rep`` if ``embed`` gave that."""
         facets = {key: facet_columns(data, key) for key in (facet_keys(data, use_rep) if use_rep else [])}
         if use_rep and facets and not holds_embedding(data, use_rep, study, embed):
@@ -75,7 +76,7 @@ class Reference:
             return cls()
         rows = {column: _voter_rows(labelled.codes) for column, labelled in values.items()}
         needed = np.unique(np.concatenate(list(rows.values())))
-        embedding = embed(study.subset(needed))
+        embedding = embed(study, needed)
         voters = {}
         for column, labelled in values.items():
             points, projection = embedding[np.searchsorted(needed, rows[column])], None
@@ -135,12 +136,12 @@ class Reference:
         return cls(voters, saved["facets"])
 
 
-def holds_embedding(data: Data, key: str, study: Study, embed: Callable[[Study], np.ndarray]) -> bool:
+def holds_embedding(data: Data, key: str, study: Study, embed: Embed) -> bool:
     """Tell whether ``obsm[key]`` is what ``embed`` gives, since a later model may have written to the same key."""
     if key not in data.obsm:
         return False
-    some = study.subset(np.arange(0, study.n_cells, -(-study.n_cells // _CHECKED_CELLS)))
-    stored, own = get_embedding(data, key)[some.user_rows], embed(some)
+    rows = np.arange(0, study.n_cells, -(-study.n_cells // _CHECKED_CELLS))
+    stored, own = get_embedding(data, key)[study.user_rows[rows]], embed(study, rows)
     spread = np.linalg.norm(own - own.mean(axis=0))
     return stored.shape == own.shape and bool(np.linalg.norm(stored - own) <= _TOLERANCE * spread)
 

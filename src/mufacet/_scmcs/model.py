@@ -114,7 +114,8 @@ class SCMCS(MultiomeModel):
         super()._initialize(*args, **kwargs)
         self.train_params_: dict[str, Any] = {}
         self.evidence_: pd.DataFrame | None = None
-        self._embeddings: WeakKeyDictionary[Study, np.ndarray] = WeakKeyDictionary()
+        # The embedding that imputation reads, NaN until a cell is first asked for. All modalities share it.
+        self._signals: WeakKeyDictionary[Study, np.ndarray] = WeakKeyDictionary()
 
     def train(
         self,
@@ -186,9 +187,8 @@ class SCMCS(MultiomeModel):
         self.history_ = {name: column.to_frame() for name, column in history.rename_axis("epoch").items()}
         self.train_params_ = {**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted}
         self.module, self.evidence_, self.is_trained_ = module, clusters.evidence, True
-        self._embeddings = WeakKeyDictionary(
-            {study: embedding.numpy(force=True)} if len(cells) == study.n_cells else {}
-        )
+        self._embedded = WeakKeyDictionary({study: embedding.numpy(force=True)} if len(cells) == study.n_cells else {})
+        self._signals = WeakKeyDictionary()
         if trainer.interrupted:
             warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=2)
 
@@ -223,13 +223,13 @@ class SCMCS(MultiomeModel):
         return self.module.joint.adapted(study.sample(self.train_params_["sample_size"], seed=0))
 
     def _embed(self, study: Study) -> np.ndarray:
-        if study not in self._embeddings:
+        if study not in self._embedded:
             joint = self._joint_for(study)
             embedding = np.empty((study.n_cells, self.module.settings.n_latent), np.float32)
             for cells in study.chunks(self.train_params_["sample_size"] // 2):
                 embedding[cells.index] = self.module.embed(joint.transform(cells)).numpy(force=True)
-            self._embeddings[study] = embedding
-        return self._embeddings[study].copy()
+            self._embedded[study] = embedding
+        return self._embedded[study].copy()
 
     def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.module.clusters.assign(torch.from_numpy(embedding))
@@ -238,10 +238,15 @@ class SCMCS(MultiomeModel):
         self, study: Study, name: str, features: np.ndarray, library_size: float | None
     ) -> Callable[[np.ndarray], np.ndarray]:
         module, joint = self.module, self._joint_for(study)
+        if study not in self._signals:
+            self._signals[study] = np.full((study.n_cells, module.settings.n_latent), np.nan, np.float32)
+        signal = self._signals[study]
 
         def estimate(rows: np.ndarray) -> np.ndarray:
             cells = study.read(rows)
-            embedding = module.embed_signal(joint.transform(cells))
+            if np.isnan(signal[rows]).any():
+                signal[rows] = module.embed_signal(joint.transform(cells)).numpy(force=True)
+            embedding = joint.weights.new_tensor(signal[rows])
             return module.imputer.estimate(name, joint, cells, embedding, features, library_size)
 
         return estimate

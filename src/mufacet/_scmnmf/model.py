@@ -104,8 +104,6 @@ class SCMNMF(MultiomeModel):
         self.train_params_: dict[str, Any] = {}
         self.pass_history_: pd.DataFrame | None = None
         self.evidence_: pd.DataFrame | None = None
-        # W and B of the model's own cells, and of a query while it is in use: one solve gives both.
-        self._fitted: WeakKeyDictionary[Study, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
     def train(
         self,
@@ -155,7 +153,7 @@ class SCMNMF(MultiomeModel):
         self.module, self.train_params_, self.evidence_ = module, params, report.evidence
         self.history_ = {name: column.to_frame() for name, column in pd.DataFrame(report.sweeps).items()}
         self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
-        self._fitted = WeakKeyDictionary({} if report.fitted is None else {study: report.fitted})
+        self._embedded = WeakKeyDictionary({} if report.fitted is None else {study: report.fitted})
         self.is_trained_ = True
 
     @property
@@ -230,9 +228,10 @@ class SCMNMF(MultiomeModel):
         return codes.numpy(), confidence.clamp(max=1).numpy()
 
     def _solve(self, study: Study) -> tuple[Tensor, Tensor]:
-        if study not in self._fitted:
-            self._fitted[study] = streaming.embed(self.module, self._preparation_for(study), study, Ranks())
-        return self._fitted[study]
+        """Give W and B, which one solve finds together."""
+        if study not in self._embedded:
+            self._embedded[study] = streaming.embed(self.module, self._preparation_for(study), study, Ranks())
+        return self._embedded[study]
 
     def _preparation_for(self, study: Study) -> Preparation:
         if not study.has_unseen_levels:

@@ -80,7 +80,7 @@ def transfer_labels(
         if reference is None:
             voters = model._reference(list(columns))
         else:
-            voters = Reference.gather(reference, model._study_of(reference), model._embed, list(columns), None)
+            voters = Reference.gather(reference, model._study_of(reference), model._embed_rows, list(columns), None)
         study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         embedding = model._embed(study)
         votes = {column: voters.transfer(label, study, embedding, n_neighbors) for label, column in columns.items()}
