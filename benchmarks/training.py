@@ -57,7 +57,7 @@ def training_rates(runs: list[dict], accelerator: str) -> pd.DataFrame:
     for run in [{"max_epochs": 1}, *runs]:
         loop = Stopwatch()
         with measured() as cost:
-            model = mf.tl.scmcs(mdata, accelerator=accelerator, progress_bar=False, callbacks=[loop], **run)
+            model = mf.tl.scmcs(mdata, accelerator=accelerator, callbacks=[loop], **run)
         params = model.train_params_
         row = {"options": run or "defaults", "batch": params["batch_size"], "epochs": params["n_epochs"]}
         rate = round(params["n_epochs"] * mdata.n_obs / loop.seconds)

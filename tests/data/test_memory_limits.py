@@ -67,8 +67,8 @@ def test_work_that_fits_the_machine_but_not_the_job_is_refused(join):
         limits.require_memory(701, "This", "Ask for more.")
 
 
-@pytest.mark.parametrize("free", [1e9, 2e9])
+@pytest.mark.parametrize("free", [5e8, 1e9])
 def test_a_sample_that_a_gpu_cannot_hold_is_refused(mdata, monkeypatch, free):
     monkeypatch.setattr(limits, "free_gpu_memory", lambda device: free)
-    with pytest.raises(MemoryError, match="1 GB is free there") if free == 1e9 else nullcontext():
+    with pytest.raises(MemoryError, match=r"0\.5 GB is free") if free == 5e8 else nullcontext():
         assert len(read_study(mdata).sample(50, 0, torch.device("cuda"))) == 50

@@ -21,7 +21,7 @@ REFERENCE_CELLS = 20_000
 MAX_LEVELS = 5_000
 # What a fit takes on a GPU for each non-zero count of its sample, and whatever the data.
 GPU_BYTES_PER_VALUE = 64
-GPU_BYTES = 1e9
+GPU_BYTES = 5e8
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -52,7 +53,7 @@ class StepGraph:
         torch.cuda.current_stream().wait_stream(self.stream)
 
 
-def side_by_side(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+def side_by_side(jobs: Sequence[Callable[[], Any]], inputs: Sequence[Tensor]) -> list[Any]:
     """Run jobs that share only ``inputs``, each on its own stream. Autograd then does the same with their gradients."""
     main = torch.cuda.current_stream()
     streams, results = [_stream(inputs[0].device, number) for number in range(len(jobs))], []
@@ -69,7 +70,7 @@ def side_by_side(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor])
 
 @cache
 def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    """Give the same streams to every model, because cuBLAS keeps a workspace for each that it has seen."""
+    """Give the same streams to every step, because memory and cuBLAS's workspaces belong to the one that took them."""
     return torch.cuda.Stream(device)
 
 
@@ -89,12 +90,9 @@ def _no_garbage_collection() -> Iterator[None]:
 def _quick_arithmetic() -> Iterator[None]:
     """Multiply on the tensor cores, and run uncompiled what cannot be compiled, as on a machine with no C compiler."""
     precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(PRECISION)
+    torch.set_float32_matmul_precision("high")
     try:
         with torch._dynamo.config.patch(suppress_errors=True):
             yield
     finally:
         torch.set_float32_matmul_precision(precision)
-
-
-PRECISION = "high"

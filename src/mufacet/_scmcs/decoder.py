@@ -76,6 +76,7 @@ class Decoder(nn.Module):
         if self.effects is not None:
             first = torch.addmm(first, design, pick(self.effects, block))
         mask = pick(observed.panels, block).index_select(0, pick(observed.panel, minibatch))
-        parameters = [first, *(other.clamp(-12, 8) for other in others)]
+        # A clamp whose gradient takes one pass, not four.
+        parameters = [first, *(nn.functional.hardtanh(other, -12, 8) for other in others)]
         total = self.likelihood.log_likelihood(parameters, *observed.tiles.entries(minibatch, block), mask)
         return total * (-len(self.blocks) / len(embedding))

@@ -138,7 +138,7 @@ class SCMCS(MultiomeModel):
         max_epochs
             Passes over the cells. By default as many as make 300 steps, and at least one.
         batch_size
-            Cells a step: by default 256, and 1,024 on a CUDA device.
+            Cells a step: by default 256, and 2,048 on a CUDA device.
         lr
             The peak learning rate of the encoders.
         sample_size

@@ -61,7 +61,7 @@ class CellAttention(Fitted):
         # Less half the key's squared length, a dot product ranks cells by distance; alone it favours extreme cells.
         scores = torch.baddbmm(-0.5 * sharpness * keys.square().sum(2)[:, None], encoded * sharpness, keys.mT)
         if self.training:
-            attended = floored_softmax(scores) @ keys
+            attended = (scores.softmax(2) if scores.is_cuda else floored_softmax(scores)) @ keys
         else:
             own = 0.5 * sharpness * encoded.square().sum(2, keepdim=True) - self.bank_log_weight
             weights = floored_softmax(torch.cat([own, scores], dim=2))

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from scvi.train import Trainer
 from torch import Tensor
 
@@ -26,8 +27,8 @@ from .stepper import Stepper
 
 MIN_STEPS = 300
 BATCH_SIZE = 256
-# A GPU takes hardly longer over this many cells.
-CUDA_BATCH_SIZE = 1_024
+# A GPU takes this many cells in less than twice the time.
+CUDA_BATCH_SIZE = 2_048
 MAX_BATCH_SIZE = 8_192
 
 
@@ -82,15 +83,15 @@ class TrainingPlan(LightningModule):
         self.losses: Tensor
         self.register_buffer("losses", objective.weights.new_full(shape, torch.nan))
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> Sequence[torch.optim.Optimizer]:
         """Build the stepper, now that the process and its device are known."""
         n_ranks = self.trainer.world_size
         n_steps = len(self.losses) * self.schedule.steps_per_epoch(self.source.n_cells, n_ranks)
-        backward = self.manual_backward if n_ranks > 1 else Tensor.backward
+        backward = None if isinstance(self.trainer.strategy, SingleDeviceStrategy) else self.manual_backward
         self.stepper = Stepper(
-            self.objective, n_steps, self.schedule.lr, rank=self.global_rank, n_ranks=n_ranks, backward=backward
+            self.objective, n_steps, self.schedule.lr, rank=self.global_rank, n_ranks=n_ranks, shared_backward=backward
         )
-        return self.stepper.optimizer
+        return self.stepper.optimizers
 
     def on_train_start(self) -> None:
         """Put the data on the device."""
@@ -106,7 +107,9 @@ class TrainingPlan(LightningModule):
     def training_step(self, _: object, shard_number: int) -> None:
         """Train on the next shard."""
         terms = self.losses[self.current_epoch, shard_number] = self.stepper.run(next(self.shards))
-        self.log("train_loss", terms @ self.objective.weights, prog_bar=True, logger=False, batch_size=1)
+        # Showing a value waits for the device.
+        shown = self.trainer.progress_bar_callback is not None
+        self.log("train_loss", terms @ self.objective.weights, prog_bar=shown, logger=False, batch_size=1)
 
     def on_train_end(self) -> None:
         """Let go of the data and graphs on the device; Lightning's objects linger until garbage is collected."""
@@ -143,15 +146,17 @@ class TrainingPlan(LightningModule):
 
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
+    loggers = [logging.getLogger(f"lightning.pytorch.{name}") for name in ("utilities.rank_zero", "accelerators.cuda")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="lightning")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
 
 
 @contextmanager
