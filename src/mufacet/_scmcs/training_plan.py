@@ -4,6 +4,7 @@ import logging
 import math
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ BATCH_SIZE = 256
 # A GPU takes this many cells in less than twice the time.
 CUDA_BATCH_SIZE = 2_048
 MAX_BATCH_SIZE = 8_192
+SECONDS_BETWEEN_SHOWINGS = 0.2
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class TrainingPlan(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.objective, self.joint, self.source, self.sample = objective, joint, source, sample
-        self.schedule, self.seed = schedule, seed
+        self.schedule, self.seed, self.shown_at = schedule, seed, -math.inf
         # A buffer, because only the state comes back from the processes that Lightning spawns.
         shape = (schedule.n_epochs(source.n_cells), schedule.n_shards(source.n_cells), len(objective.terms))
         self.losses: Tensor
@@ -107,9 +109,12 @@ class TrainingPlan(LightningModule):
     def training_step(self, _: object, shard_number: int) -> None:
         """Train on the next shard."""
         terms = self.losses[self.current_epoch, shard_number] = self.stepper.run(next(self.shards))
-        # Showing a value waits for the device.
-        shown = self.trainer.progress_bar_callback is not None
-        self.log("train_loss", terms @ self.objective.weights, prog_bar=shown, logger=False, batch_size=1)
+        loss = terms @ self.objective.weights
+        self.log("train_loss", loss, logger=False, batch_size=1)
+        # Showing a value waits for the device, which then waits for Lightning.
+        if time.monotonic() - self.shown_at > SECONDS_BETWEEN_SHOWINGS:
+            self.shown_at = time.monotonic()
+            self.log("loss", loss, prog_bar=True, logger=False, batch_size=1)
 
     def on_train_end(self) -> None:
         """Let go of the data and graphs on the device; Lightning's objects linger until garbage is collected."""
