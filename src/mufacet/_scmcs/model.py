@@ -56,7 +56,7 @@ class SCMCS(MultiomeModel):
     count_likelihoods
         Whether to train with the ZINB, Bernoulli and negative binomial likelihoods, or else with squared error.
     random_state
-        The seed. On a CPU, one seed and one number of threads give one result.
+        The seed. One seed gives one result on the same device and number of threads.
 
     Examples
     --------
