@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import mufacet as mf
+from mufacet._core.devices import matmul_precision
 from mufacet._data import limits
 from mufacet._scmcs import shards, stepper
 
@@ -36,11 +37,13 @@ def distance(found, expected):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_gpu_finds_what_a_cpu_finds_and_a_seed_repeats_it(method, mdata):
+def test_a_gpu_finds_what_a_cpu_finds_and_a_seed_repeats_it_at_any_global_precision(method, mdata):
     on_host = fit(method, mdata, accelerator="cpu", key_added="host")
     model = fit(method, mdata)
     assert all(buffer.is_cuda for buffer in model.module.buffers() if buffer.numel())
-    fit(method, mdata, key_added="again")
+    with matmul_precision("medium"):
+        fit(method, mdata, key_added="again")
+        assert torch.get_float32_matmul_precision() == "medium"
     assert mf.metrics.ari(mdata.obs["host"], mdata.obs[method]) > 0.98
     assert distance(model.get_imputed("rna"), on_host.get_imputed("rna")) < 0.1
     np.testing.assert_array_equal(mdata.obsm["X_again"], mdata.obsm[f"X_{method}"])

@@ -1,6 +1,7 @@
 """Where tensors live, and how much is worked on at once."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -23,6 +24,26 @@ def resolve_device(accelerator: str) -> torch.device:
     if not available[name]:
         raise ValueError(f"accelerator={accelerator!r}, but PyTorch finds no such device. Use accelerator='cpu'.")
     return torch.device(name)
+
+
+@contextmanager
+def matmul_precision(level: str) -> Iterator[None]:
+    """Multiply float32 matrices at a level of torch's for a while.
+
+    scvi-tools' users often lower it for the whole process, which would stop a factorisation early.
+    """
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    by_backend = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"  # torch gives its overall setting only while no backend contradicts it.
+    overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, setting in zip(backends, by_backend, strict=True):
+            backend.fp32_precision = setting
 
 
 def free_gpu_memory(device: torch.device) -> int:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .._core.devices import row_blocks
+from .._core.devices import matmul_precision, row_blocks
 from .._core.kmeans import group_means, kmeans
 from .choice import MAX_COMBINATIONS, choose_counted, choose_freely
 from .crossing import DEPENDENCE, CrossingSearch, fit_jointly
@@ -66,6 +66,7 @@ class _Fit:
 
 
 @torch.no_grad()
+@matmul_precision("highest")
 def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: Settings) -> Facets:
     """Find the facets of cells that are in random order; ``depths`` describes the first ``n_search_cells`` of them."""
     few, seed = settings.n_search_cells, settings.seed

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from .._core.devices import matmul_precision
 from .shards import Shard
 
 
@@ -89,10 +90,5 @@ def _no_garbage_collection() -> Iterator[None]:
 @contextmanager
 def _quick_arithmetic() -> Iterator[None]:
     """Multiply on the tensor cores, and run uncompiled what cannot be compiled, as on a machine with no C compiler."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        with torch._dynamo.config.patch(suppress_errors=True):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
+    with matmul_precision("high"), torch._dynamo.config.patch(suppress_errors=True):
+        yield

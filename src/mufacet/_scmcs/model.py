@@ -17,7 +17,7 @@ from torch import Tensor
 from .._core.cells import Cells
 from .._core.checks import check_count
 from .._core.clustering import check_n_clusters, cut
-from .._core.devices import resolve_device
+from .._core.devices import matmul_precision, resolve_device
 from .._core.joint import JointReduction
 from .._data.lookup import Data
 from .._data.model import MultiomeModel
@@ -117,6 +117,7 @@ class SCMCS(MultiomeModel):
         # The embedding that imputation reads, NaN until a cell is first asked for. All modalities share it.
         self._signals: WeakKeyDictionary[Study, np.ndarray] = WeakKeyDictionary()
 
+    @matmul_precision("highest")
     def train(
         self,
         max_epochs: int | None = None,
@@ -190,7 +191,7 @@ class SCMCS(MultiomeModel):
         self._embedded = WeakKeyDictionary({study: embedding.numpy(force=True)} if len(cells) == study.n_cells else {})
         self._signals = WeakKeyDictionary()
         if trainer.interrupted:
-            warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=2)
+            warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=3)
 
     @property
     def n_clusters(self) -> int:
@@ -222,6 +223,7 @@ class SCMCS(MultiomeModel):
             return self.module.joint
         return self.module.joint.adapted(study.sample(self.train_params_["sample_size"], seed=0))
 
+    @matmul_precision("highest")
     def _embed(self, study: Study) -> np.ndarray:
         if study not in self._embedded:
             joint = self._joint_for(study)
@@ -231,6 +233,7 @@ class SCMCS(MultiomeModel):
             self._embedded[study] = embedding
         return self._embedded[study].copy()
 
+    @matmul_precision("highest")
     def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.module.clusters.assign(torch.from_numpy(embedding))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from mufacet._core.devices import resolve_device
+from mufacet._core.devices import matmul_precision, resolve_device
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
 from mufacet._data.model import MultiomeModel
@@ -105,6 +105,7 @@ class SCMNMF(MultiomeModel):
         self.pass_history_: pd.DataFrame | None = None
         self.evidence_: pd.DataFrame | None = None
 
+    @matmul_precision("highest")
     def train(
         self,
         *,
@@ -227,6 +228,7 @@ class SCMNMF(MultiomeModel):
         confidence, codes = self._solve(study)[1].max(1)
         return codes.numpy(), confidence.clamp(max=1).numpy()
 
+    @matmul_precision("highest")
     def _solve(self, study: Study) -> tuple[Tensor, Tensor]:
         """Give W and B, which one solve finds together."""
         if study not in self._embedded:

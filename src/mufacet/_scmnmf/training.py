@@ -125,7 +125,7 @@ class SampleFit:
                 bar.update()
         if len(history) == schedule.max_iter and schedule.tol > 0:
             message = f"SCMNMF was still improving after max_iter={schedule.max_iter} sweeps. Raise max_iter or tol."
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warnings.warn(message, ConvergenceWarning, stacklevel=5)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """Order the factors, and give the sample's W and B as projecting it would."""

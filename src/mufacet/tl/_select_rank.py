@@ -5,7 +5,7 @@ from tqdm.auto import tqdm
 
 from mufacet._biology.results import check_key, store
 from mufacet._core.checks import check_count, check_weight
-from mufacet._core.devices import resolve_device
+from mufacet._core.devices import matmul_precision, resolve_device
 from mufacet._data.counts import Layer
 from mufacet._data.log import logger, timed
 from mufacet._data.lookup import Data
@@ -91,7 +91,7 @@ def select_rank(
     check_weight("tol", tol)
     device = resolve_device(accelerator)
 
-    with timed("tl.select_rank") as written:
+    with timed("tl.select_rank") as written, matmul_precision("highest"):
         inputs: dict = {
             "modalities": modalities,
             "layer": layer,
