@@ -6,9 +6,12 @@ import sys
 
 import mudata as md
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from scvi.model.base import BaseModelClass
 
 import mufacet as mf
@@ -138,6 +141,18 @@ def test_an_interrupt_leaves_a_usable_model_and_the_interrupt_handler():
     assert mf.metrics.ari(mdata.obs["cell_type"], model.predict()["scmcs"]) > 0.95
 
 
+@pytest.mark.parametrize("by_callback", [True, False])
+def test_early_stopping_and_loggers_see_each_epochs_loss(by_callback, tmp_path):
+    callbacks = [EarlyStopping("train_loss", min_delta=1e6, patience=1)] if by_callback else []
+    stopping = {"early_stopping": not by_callback, "early_stopping_min_delta": 1e6, "early_stopping_patience": 1}
+    logger, options = CSVLogger(tmp_path), QUICK | stopping | {"progress_bar": True}
+    model = mf.tl.scmcs(simulated(), n_clusters=4, sample_size=100, callbacks=callbacks, logger=logger, **options)
+    logged = pd.read_csv(f"{logger.log_dir}/metrics.csv")["train_loss"]
+    assert len(logged) == 2
+    np.testing.assert_allclose(logged, model.history["train_loss"]["train_loss"], rtol=1e-5)
+    assert len(callbacks) == by_callback
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -145,7 +160,10 @@ def test_an_interrupt_leaves_a_usable_model_and_the_interrupt_handler():
         ({"n_clusters": 2.5}, ValueError, "whole number"),
         ({"max_epochs": 0}, ValueError, "max_epochs"),
         ({"n_latent": 1}, ValueError, "n_latent"),
-        ({"precision": "16-mixed"}, ValueError, "need float32"),
+        ({"precision": "16-mixed"}, ValueError, "precision=.16-mixed. does not apply"),
+        ({"max_steps": 4}, ValueError, "max_steps=4 does not apply"),
+        ({"enable_checkpointing": True}, ValueError, "model.save"),
+        ({"callbacks": [ModelCheckpoint()]}, ValueError, "model.save"),
         ({"accelerator": "abacus"}, ValueError, "abacus"),
         ({"modality_weights": {"rna": 1}}, ValueError, "no value for"),
         ({"n_clusterz": 3}, TypeError, "n_clusterz"),
@@ -176,6 +194,7 @@ import mufacet as mf
 mdata = mf.datasets.simulate(300, n_genes=200, n_peaks=400, n_states=1)
 mf.tl.scmcs(mdata, max_epochs=20, accelerator="cpu", devices=2, strategy="ddp", progress_bar=False)
 np.save(f"{sys.argv[1]}/{os.environ['LOCAL_RANK']}.npy", mdata.obsm["X_scmcs"])
+mdata.uns["scmcs"]["history"].to_csv(f"{sys.argv[1]}/{os.environ['LOCAL_RANK']}.csv")
 """
 
 
@@ -188,6 +207,7 @@ def test_two_processes_agree_with_each_other_and_with_one(trained, tmp_path):
     subprocess.run(launch, cwd=tmp_path, env=environment, check=True, timeout=600)
     first, second = (np.load(tmp_path / f"{rank}.npy") for rank in range(2))
     np.testing.assert_array_equal(first, second)
+    assert (tmp_path / "0.csv").read_text() == (tmp_path / "1.csv").read_text()
     alone = trained[0].obsm["X_scmcs"]
     assert 0 < np.linalg.norm(first - alone) / np.linalg.norm(alone) < 0.1
 

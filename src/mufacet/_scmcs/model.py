@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 import torch
-from scvi.train import Trainer
 from torch import Tensor
 
 from .._core.cells import Cells
@@ -21,12 +20,13 @@ from .._core.devices import matmul_precision, resolve_device
 from .._core.joint import JointReduction
 from .._data.lookup import Data
 from .._data.model import MultiomeModel
-from .._data.options import check_known, defaults_of
+from .._data.options import defaults_of
 from .._data.study import Study
 from .._data.weights import by_modality, modality_shares
 from .module import SCMCSModule
 from .objective import Objective
 from .settings import Settings
+from .trainer import check_trainer_options
 from .training_plan import BATCH_SIZE, CUDA_BATCH_SIZE, Schedule, TrainingPlan
 
 MIN_CELLS = 10
@@ -152,14 +152,11 @@ class SCMCS(MultiomeModel):
         progress_bar
             Whether to show progress.
         **trainer_kwargs
-            For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks`` and so on.
+            For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks``, ``logger``, ``max_time``,
+            ``min_epochs``, and ``early_stopping`` with its options, on ``"train_loss"``. Its batch is a shard of up to
+            ``sample_size`` cells. Options of steps, validation, checkpoints and precision are refused.
         """
-        check_known("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train, Trainer, *Trainer.__bases__))
-        if str(trainer_kwargs.get("precision", 32)) not in ("32", "32-true", "None"):
-            raise ValueError(
-                f"precision={trainer_kwargs['precision']!r} cannot be used: count likelihoods need float32, and a GPU "
-                "already multiplies in reduced precision. Leave it out."
-            )
+        check_trainer_options("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train))
         study, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
         if device.type == "cuda" and isinstance(devices, list):
             device = torch.device("cuda", devices[0])

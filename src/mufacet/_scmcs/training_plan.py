@@ -1,13 +1,8 @@
 """Training through Lightning, which sees one shard of minibatches as one batch."""
 
-import logging
 import math
-import signal
-import threading
 import time
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -25,6 +20,7 @@ from .._core.joint import JointReduction
 from .objective import Objective
 from .shards import Shard, stream
 from .stepper import Stepper
+from .trainer import run_trainer
 
 MIN_STEPS = 300
 BATCH_SIZE = 256
@@ -110,14 +106,15 @@ class TrainingPlan(LightningModule):
         """Train on the next shard."""
         terms = self.losses[self.current_epoch, shard_number] = self.stepper.run(next(self.shards))
         loss = terms @ self.objective.weights
-        self.log("train_loss", loss, logger=False, batch_size=1)
+        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=1)
         # Showing a value waits for the device, which then waits for Lightning.
         if time.monotonic() - self.shown_at > SECONDS_BETWEEN_SHOWINGS:
             self.shown_at = time.monotonic()
             self.log("loss", loss, prog_bar=True, logger=False, batch_size=1)
 
     def on_train_end(self) -> None:
-        """Let go of the data and graphs on the device; Lightning's objects linger until garbage is collected."""
+        """Average the processes' losses, and free the device: Lightning's objects linger until they are collected."""
+        self.losses.copy_(self.trainer.strategy.reduce(self.losses))
         self.stepper.graph = None
         del self.shards, self.sample
 
@@ -130,46 +127,7 @@ class TrainingPlan(LightningModule):
 
     def fit(self, device: torch.device, **trainer_kwargs: Any) -> Trainer:
         """Train. An interrupt ends training early and keeps the weights that were reached."""
-        options: dict[str, Any] = {
-            "logger": False,
-            "benchmark": None,
-            "use_distributed_sampler": False,
-            **trainer_kwargs,
-        }
-        with _quiet_lightning(), _own_interrupt_handler():
-            trainer = Trainer(accelerator=device.type, max_epochs=len(self.losses), **options)
-            try:
-                trainer.fit(self, train_dataloaders=range(self.losses.shape[1]))
-            except SystemExit as stop:
-                # Lightning answers an interrupt by ending the program.
-                if not isinstance(stop.__context__, KeyboardInterrupt):
-                    raise
+        trainer = run_trainer(self, device, len(self.losses), self.losses.shape[1], trainer_kwargs)
         # Lightning leaves the weights on the host.
         self.to(device)
         return trainer
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    loggers = [logging.getLogger(f"lightning.pytorch.{name}") for name in ("utilities.rank_zero", "accelerators.cuda")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
-@contextmanager
-def _own_interrupt_handler() -> Iterator[None]:
-    """Undo Lightning's ignoring of all interrupts after the first, which would leave a notebook deaf to them."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread() and handler is not None:
-            signal.signal(signal.SIGINT, handler)

@@ -1,17 +1,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scvi.train import Trainer
-
 from .. import _keys
 from .._data.counts import Layer
 from .._data.log import timed
 from .._data.lookup import Data
 from .._data.model_results import write_model_results
-from .._data.options import check_applicable, check_known, defaults_of
+from .._data.options import check_applicable, defaults_of
 from .._data.results import check_clustering_key
 from .._data.sources import Modalities
 from .._scmcs.model import SCMCS
+from .._scmcs.trainer import check_trainer_options
 
 
 def scmcs(
@@ -80,7 +79,7 @@ def scmcs(
     """
     check_clustering_key(mdata, key_added)
     defaults = defaults_of(scmcs, SCMCS.__init__, SCMCS.train)
-    check_known("tl.scmcs", options, defaults | defaults_of(Trainer, *Trainer.__bases__))
+    check_trainer_options("tl.scmcs", options, defaults)
     covariates: dict[str, Any] = {
         "categorical_covariate_keys": categorical_covariate_keys,
         "continuous_covariate_keys": continuous_covariate_keys,
