@@ -1,5 +1,6 @@
 """Telling counts from normalised values by looking at a few cells."""
 
+import math
 from enum import Enum
 
 import numpy as np
@@ -66,7 +67,7 @@ def _logs_of_multiples(matrix: csr_matrix) -> bool:
     if not matrix.nnz:
         return False
     rows, starts = entry_rows(matrix), matrix.indptr[:-1]
-    for log_base in np.log([np.e, 2, 10]):
+    for log_base in np.log([math.e, 2, 10]):
         undone = np.expm1(np.minimum(matrix.data * log_base, 100))
         multiples = undone / np.minimum.reduceat(undone, starts)[rows]
         # Only small multiples are evidence: rounding error makes large ones whole or not by chance.
