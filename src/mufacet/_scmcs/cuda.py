@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -54,7 +53,7 @@ class StepGraph:
         torch.cuda.current_stream().wait_stream(self.stream)
 
 
-def side_by_side(jobs: Sequence[Callable[[], Any]], inputs: Sequence[Tensor]) -> list[Any]:
+def side_by_side(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Run jobs that share only ``inputs``, each on its own stream. Autograd then does the same with their gradients."""
     main = torch.cuda.current_stream()
     streams, results = [_stream(inputs[0].device, number) for number in range(len(jobs))], []

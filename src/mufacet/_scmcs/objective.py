@@ -20,10 +20,10 @@ from .shards import Shard
 NOISE = 0.5
 
 # Takes jobs that are independent of one another and the tensors that they read, and gives their results.
-Runner = Callable[[Sequence[Callable[[], Any]], Sequence[Tensor]], list[Any]]
+Runner = Callable[[Sequence[Callable[[], Tensor]], Sequence[Tensor]], list[Tensor]]
 
 
-def in_turn(jobs: Sequence[Callable[[], Any]], inputs: Sequence[Tensor]) -> list[Any]:
+def in_turn(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Run jobs one after another."""
     return [job() for job in jobs]
 

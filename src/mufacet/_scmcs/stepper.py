@@ -38,17 +38,16 @@ class Stepper:
         self.step = torch.zeros(1, dtype=torch.long, device=device)
         self.turn = torch.zeros_like(self.step)
         self.sums = torch.zeros_like(objective.weights)
-        self.peak_rates = [*(lr * decoder.speed for decoder in objective.decoders), lr]
-        self.optimizers = [
-            torch.optim.Adam(
-                part.parameters(),
-                lr=torch.zeros((), device=device),
-                betas=(0.9, 0.99),
-                fused=device.type != "mps",
-                capturable=device.type == "cuda",
-            )
-            for part in (*objective.decoders, objective.fusion)
-        ]
+        self.peak_rates = [lr, *(lr * decoder.speed for decoder in objective.decoders)]
+        self.optimizer = torch.optim.Adam(
+            [
+                {"params": list(part.parameters()), "lr": torch.zeros((), device=device)}
+                for part in (objective.fusion, *objective.decoders)
+            ],
+            betas=(0.9, 0.99),
+            fused=device.type != "mps",
+            capturable=device.type == "cuda",
+        )
         self.graph = None
         if device.type == "cuda" and shared_backward is None:
             self.graph = StepGraph(partial(self.take_step, run=side_by_side), device)
@@ -67,17 +66,14 @@ class Stepper:
 
     def take_step(self, shard: Shard, run: Runner = in_turn) -> None:
         """Update the weights from one minibatch."""
-        self.objective.zero_grad()
+        progress = (self.step[0] + 0.5) / self.n_steps
+        factor = torch.minimum(progress / WARM_UP_SHARE, 1 - progress).clamp_min(0)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"].copy_(peak * factor)
+        self.optimizer.zero_grad()
         minibatch = (self.step * self.n_ranks + self.rank + self.turn) % len(shard)
         terms = self.objective(shard, minibatch, self.step, run)
         self.backward((terms * self.objective.weights).sum())
-        progress = (self.step[0] + 0.5) / self.n_steps
-        factor = torch.minimum(progress / WARM_UP_SHARE, 1 - progress).clamp_min(0)
-        run([partial(_update, *pair, factor) for pair in zip(self.optimizers, self.peak_rates, strict=True)], [factor])
+        self.optimizer.step()
         self.sums += terms.detach()
         self.step += 1
-
-
-def _update(optimizer: torch.optim.Optimizer, peak_rate: float, factor: Tensor) -> None:
-    torch.mul(factor, peak_rate, out=optimizer.param_groups[0]["lr"])
-    optimizer.step()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -81,7 +81,7 @@ class TrainingPlan(LightningModule):
         self.losses: Tensor
         self.register_buffer("losses", objective.weights.new_full(shape, torch.nan))
 
-    def configure_optimizers(self) -> Sequence[torch.optim.Optimizer]:
+    def configure_optimizers(self) -> torch.optim.Optimizer:
         """Build the stepper, now that the process and its device are known."""
         n_ranks = self.trainer.world_size
         n_steps = len(self.losses) * self.schedule.steps_per_epoch(self.source.n_cells, n_ranks)
@@ -89,7 +89,7 @@ class TrainingPlan(LightningModule):
         self.stepper = Stepper(
             self.objective, n_steps, self.schedule.lr, rank=self.global_rank, n_ranks=n_ranks, shared_backward=backward
         )
-        return self.stepper.optimizers
+        return self.stepper.optimizer
 
     def on_train_start(self) -> None:
         """Put the data on the device."""
