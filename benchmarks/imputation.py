@@ -17,7 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import mufacet as mf
 
-NEIGHBOURS = (15, 50, 150)
+NEIGHBORS = (15, 50, 150)
 # Peaks are scored in this many cells, which bounds the memory of the ranking.
 ATAC_CELLS = 300
 
@@ -53,13 +53,13 @@ def score(name: str, seen: sparse.csr_matrix, held: sparse.csr_matrix, estimate:
     return 1 - deviance(dense, estimate + 1e-9) / deviance(dense, np.broadcast_to(seen.mean(0).A + 1e-9, dense.shape))
 
 
-def smoothed(name: str, seen: sparse.csr_matrix, neighbours: np.ndarray) -> np.ndarray:
+def smoothed(name: str, seen: sparse.csr_matrix, neighbors: np.ndarray) -> np.ndarray:
     """Pool each cell with its neighbours and one average cell, which spares the peer infinite deviance."""
     if name == "atac":
-        neighbours, seen = neighbours[:ATAC_CELLS], (seen > 0).astype(np.float32)
-    rows = np.arange(0, neighbours.size + 1, neighbours.shape[1])
+        neighbors, seen = neighbors[:ATAC_CELLS], (seen > 0).astype(np.float32)
+    rows = np.arange(0, neighbors.size + 1, neighbors.shape[1])
     pool = sparse.csr_matrix(
-        (np.ones(neighbours.size, np.float32), neighbours.ravel(), rows), (len(neighbours), seen.shape[0])
+        (np.ones(neighbors.size, np.float32), neighbors.ravel(), rows), (len(neighbors), seen.shape[0])
     )
     pooled = (pool @ seen).toarray() + seen.mean(0).A
     return pooled / pooled.sum(1, keepdims=True) * seen[: len(pooled)].sum(1).A
@@ -77,8 +77,8 @@ def estimates(mdata: md.MuData, methods: list[str], seed: int, accelerator: str)
         spaces = {name: components(adata, name, seed) for name, adata in counts(mdata).items()}
         spaces["joined"] = np.hstack([space / np.sqrt(space.var(0).sum()) for space in spaces.values()])
         for space, points in spaces.items():
-            nearest = NearestNeighbors().fit(points).kneighbors(points, max(NEIGHBOURS), return_distance=False)
-            for k in NEIGHBOURS:
+            nearest = NearestNeighbors().fit(points).kneighbors(points, max(NEIGHBORS), return_distance=False)
+            for k in NEIGHBORS:
                 for name in mdata.mod.keys() & {space} | (set(mdata.mod) if space in ("rna", "joined") else set()):
                     yield f"smoothing: {k} in {space}", name, smoothed(name, mdata[name].X, nearest[:, :k])
     if "totalvi" in methods and set(mdata.mod) == {"rna", "adt"} and seed == 0:

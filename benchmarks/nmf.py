@@ -15,8 +15,8 @@ from sklearn.decomposition import NMF
 from sklearn.exceptions import ConvergenceWarning
 
 import mufacet as mf
-from mufacet._core.devices import resolve_device
-from mufacet._core.sparse import place
+from mufacet._linalg.sparse import place
+from mufacet._runtime.devices import resolve_device
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.solver import descend

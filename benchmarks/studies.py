@@ -47,7 +47,7 @@ def correlation(predicted: np.ndarray, true: np.ndarray) -> float:
     return float(pd.DataFrame(predicted).corrwith(pd.DataFrame(true)).mean())
 
 
-def centred_logs(counts: np.ndarray) -> np.ndarray:
+def centered_logs(counts: np.ndarray) -> np.ndarray:
     """Give centred log ratios, from which a cell's depth cancels."""
     return np.log1p(counts) - np.log1p(counts).mean(axis=1, keepdims=True)
 
@@ -58,7 +58,7 @@ def mosaic(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
     types, hidden = whole.obs["cell_type"], np.random.default_rng(seed).permutation(whole.n_obs) % 2 == 0
     partial_data = md.MuData({"rna": whole["rna"].copy(), "adt": whole["adt"][~hidden].copy()})
     proteins = whole["adt"].to_df().to_numpy(dtype=float)
-    scales = {"counts": np.asarray, "log counts": np.log1p, "centred log ratios": centred_logs}
+    scales = {"counts": np.asarray, "log counts": np.log1p, "centred log ratios": centered_logs}
     for key, fit in fits.items():
         fit(whole, n_clusters=types.nunique())
         model = fit(partial_data, n_clusters=types.nunique())

@@ -3,7 +3,7 @@ from . import metrics as metrics
 from . import pl as pl
 from . import pp as pp
 from . import tl as tl
-from ._data.backed import read_backed as read_backed
+from ._io.backed import read_backed as read_backed
 from ._scmcs.model import SCMCS as SCMCS
 from ._scmnmf.model import SCMNMF as SCMNMF
 

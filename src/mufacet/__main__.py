@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mufacet as mf
-
-from ._data.log import logger
+from mufacet._runtime.log import logger
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -26,13 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"the result would replace {options.file}; choose another --output")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
-        _analyse(options.file, options.n_clusters, options.batch_key, result, figure)
+        _analyze(options.file, options.n_clusters, options.batch_key, result, figure)
     except (ValueError, KeyError, OSError, MemoryError) as error:
         parser.exit(1, f"error: {error}\n")
     print(f"Wrote {result} and {figure}")
 
 
-def _analyse(file: Path | None, n_clusters: int | None, batch_key: str | None, result: Path, figure: Path) -> None:
+def _analyze(file: Path | None, n_clusters: int | None, batch_key: str | None, result: Path, figure: Path) -> None:
     # Imported here so that --help and a mistyped path are answered at once.
     import matplotlib.pyplot as plt
     import mudata as md

@@ -5,7 +5,7 @@ from scipy.stats import fisher_exact
 from statsmodels.stats.multitest import multipletests
 
 import mufacet as mf
-from mufacet._biology.tables import match_names
+from mufacet._io.tables import match_names
 
 
 @pytest.mark.parametrize("seed", range(3))

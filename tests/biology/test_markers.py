@@ -73,7 +73,7 @@ def test_chunks_order_and_backing_change_nothing(cells, tmp_path, monkeypatch):
     shuffled.write(tmp_path / "cells.h5mu")
     monkeypatch.setattr("mufacet._biology.moments.CHUNK_CELLS", 70)
     monkeypatch.setattr("mufacet._biology.moments._PIECE_VALUES", 1)
-    monkeypatch.setattr("mufacet._data.limits.RESIDENT_VALUES", 10)
+    monkeypatch.setattr("mufacet._runtime.limits.RESIDENT_VALUES", 10)
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
     pd.testing.assert_frame_equal(mf.tl.markers(backed, "cell_type", within="state"), expected)
 

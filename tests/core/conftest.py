@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mufacet._core.sparse import TensorMatrix, place
+from mufacet._linalg.sparse import TensorMatrix, place
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

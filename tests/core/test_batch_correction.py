@@ -3,8 +3,8 @@ import pytest
 import torch
 from sklearn.neighbors import NearestNeighbors
 
-from mufacet._core.batch_correction import BatchCorrection, _shared_shifts
-from mufacet._core.design import Design
+from mufacet._embedding.batch_correction import BatchCorrection, _shared_shifts
+from mufacet._embedding.design import DesignMatrix
 
 N_DIMENSIONS = 16
 
@@ -136,6 +136,6 @@ def test_shared_shifts_solve_the_penalised_regression_with_an_intercept_for_each
     expected = np.linalg.lstsq(np.vstack([*rows, np.eye(4, 6)]), np.vstack([*targets, np.zeros((4, 3))]))[0][:4]
     expected[1:] -= expected[1:][levels].mean(0)
 
-    design = Design(torch.tensor(levels)[:, None], [3], torch.tensor(covariates))
+    design = DesignMatrix(torch.tensor(levels)[:, None], [3], torch.tensor(covariates))
     found = _shared_shifts(torch.tensor(points), design, design.gram(), torch.tensor(weights))
     np.testing.assert_allclose(found, expected, atol=1e-10)

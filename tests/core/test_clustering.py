@@ -4,10 +4,10 @@ import torch
 from scipy.spatial.distance import cdist
 from sklearn.metrics import adjusted_rand_score
 
-from mufacet._core import clustering
-from mufacet._core.clustering import cut
-from mufacet._core.merging import modularity
-from mufacet._core.neighbors import Search, nearest_neighbors, neighbor_graph, neighbor_vote
+from mufacet._cluster import cut as clustering
+from mufacet._cluster.cut import cut
+from mufacet._cluster.merging import modularity
+from mufacet._linalg.neighbors import NeighborIndex, nearest_neighbors, neighbor_graph, neighbor_vote
 
 
 def blobs(sizes, seed=0, n_dimensions=12):
@@ -67,7 +67,7 @@ def test_modularity_of_two_cliques_with_a_bridge():
     assert modularity(np.array([[6.0, 1], [1, 6]]), np.array([0, 1])) == pytest.approx(12 / 14 - 0.5)
 
 
-def test_exact_neighbours_match_scipy_far_from_the_origin():
+def test_exact_neighbors_match_scipy_far_from_the_origin():
     points = blobs([100, 100])[0] + 1000
     indices, distances = nearest_neighbors(points[:30], points[30:], 5)
     expected = cdist(points[:30], points[30:], "sqeuclidean")
@@ -75,7 +75,7 @@ def test_exact_neighbours_match_scipy_far_from_the_origin():
     np.testing.assert_allclose(distances, np.sort(expected, 1)[:, :5], rtol=1e-3)
 
 
-def test_approximate_graph_finds_most_neighbours_and_never_the_cell_itself():
+def test_approximate_graph_finds_most_neighbors_and_never_the_cell_itself():
     points = blobs([2500, 2500, 1000])[0]
     points[1:30] = points[0]
     indices, _ = neighbor_graph(points, 10)
@@ -84,8 +84,8 @@ def test_approximate_graph_finds_most_neighbours_and_never_the_cell_itself():
     assert (indices != torch.arange(len(points))[:, None]).all()
 
 
-def test_votes_sum_to_one_and_follow_the_neighbours():
+def test_votes_sum_to_one_and_follow_the_neighbors():
     points, labels = blobs([60, 60])
-    votes = neighbor_vote(points[::2], Search(points[1::2]), torch.tensor(labels[1::2]))
+    votes = neighbor_vote(points[::2], NeighborIndex(points[1::2]), torch.tensor(labels[1::2]))
     torch.testing.assert_close(votes.sum(1), torch.ones(60))
     np.testing.assert_array_equal(votes.argmax(1), labels[::2])

@@ -1,6 +1,6 @@
 import torch
 
-from mufacet._core.devices import matmul_precision
+from mufacet._runtime.devices import matmul_precision
 
 
 def test_precision_that_was_set_by_backend_comes_back():

@@ -4,9 +4,9 @@ import torch
 from scipy import sparse
 from scvi.distributions import NegativeBinomial, ZeroInflatedNegativeBinomial
 
-from mufacet._core import likelihoods
-from mufacet._core.poisson import poisson_regression
-from mufacet._core.tiles import Tiles, deal_cells, deal_features
+from mufacet._imputation.poisson import poisson_regression
+from mufacet._scmcs import likelihoods
+from mufacet._scmcs.tiles import Tiles, deal_cells, deal_features
 
 REFERENCES = {
     "ZINB": lambda x, mean, theta, dropout: ZeroInflatedNegativeBinomial(

@@ -6,10 +6,10 @@ import torch
 from scipy import sparse
 
 import mufacet as mf
-from mufacet._core.cells import Cells, Counts
-from mufacet._core.features import dispersion, select_features
-from mufacet._core.joint import JointReduction
-from mufacet._core.reduction import Reduction, spike_reliability
+from mufacet._data.chunk import Chunk, Counts
+from mufacet._embedding.features import dispersion, select_features
+from mufacet._embedding.joint import JointSpace
+from mufacet._embedding.pca import PCA, spike_reliability
 
 
 def counts_of(matrix, kind="rna"):
@@ -18,7 +18,7 @@ def counts_of(matrix, kind="rna"):
 
 def simulated(**options):
     mdata = mf.datasets.simulate(600, n_genes=300, n_peaks=600, n_states=1, **options)
-    return Cells.plain({name: counts_of(adata.X, name) for name, adata in mdata.mod.items()})
+    return Chunk.plain({name: counts_of(adata.X, name) for name, adata in mdata.mod.items()})
 
 
 def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
@@ -32,7 +32,7 @@ def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
 
 
 def test_leading_components_match_a_dense_svd():
-    counts, reduction = simulated().counts["rna"], Reduction()
+    counts, reduction = simulated().counts["rna"], PCA()
     scores = reduction.fit_transform(counts, 0).numpy()
     dense = reduction.normalizer.transform(counts).dense().numpy().astype(np.float64)
     left, singular, _ = np.linalg.svd(dense - dense.mean(0), full_matrices=False)
@@ -61,7 +61,7 @@ def test_a_modality_without_signal_gets_almost_no_weight(noise):
 
 @pytest.mark.parametrize("kind", ["rna", "atac", "adt"])
 def test_scores_from_part_of_the_features_keep_their_scale(kind):
-    counts, reduction = simulated().counts[kind], Reduction()
+    counts, reduction = simulated().counts[kind], PCA()
     full = reduction.fit_transform(counts, 0)[:, :2].numpy().ravel()
     seen = np.arange(counts.matrix.shape[1]) % 3 > 0
     partial = reduction.transform(replace(counts_of(counts.matrix.toarray() * seen, kind), panels=seen[None]))
@@ -69,7 +69,7 @@ def test_scores_from_part_of_the_features_keep_their_scale(kind):
 
 
 def fitted(cells):
-    joint = JointReduction({name: name for name in cells.counts})
+    joint = JointSpace({name: name for name in cells.counts})
     joint.fit_transform(cells, 0)
     return joint
 
@@ -80,7 +80,7 @@ def test_three_antibodies_count_if_they_mark_types(informative):
     types = mdata.obs["cell_type"].cat.codes.to_numpy()
     marked = (types if informative else rng.permutation(types))[:, None] == np.arange(3)
     panel = counts_of(rng.poisson(rng.lognormal(3 + 3 * marked, 0.3)), "adt")
-    weight = fitted(Cells.plain({"rna": counts_of(mdata["rna"].X), "adt": panel})).modality_weights()["adt"]
+    weight = fitted(Chunk.plain({"rna": counts_of(mdata["rna"].X), "adt": panel})).modality_weights()["adt"]
     assert weight > 0.2 if informative else weight < 0.02
 
 
@@ -88,7 +88,7 @@ def test_rows_that_were_mixed_up_get_a_warning():
     counts = simulated().counts
     shuffled = counts["atac"].take(np.random.default_rng(0).permutation(600))
     with pytest.warns(UserWarning, match="'rna' and 'atac' each have clear structure, but share none"):
-        fitted(Cells.plain({"rna": counts["rna"], "atac": shuffled}))
+        fitted(Chunk.plain({"rna": counts["rna"], "atac": shuffled}))
 
 
 def test_too_few_cells_with_both_modalities_are_refused():
@@ -96,4 +96,4 @@ def test_too_few_cells_with_both_modalities_are_refused():
     rna = counts_of(counts["rna"].matrix.toarray() * (cell < 305))
     adt = counts_of(counts["adt"].matrix.toarray() * (cell >= 295), "adt")
     with pytest.raises(ValueError, match="295 cells lack 'rna', and only 10 have it together"):
-        fitted(Cells.plain({"rna": rna, "adt": adt}))
+        fitted(Chunk.plain({"rna": rna, "adt": adt}))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.sparse import csr_matrix
 
-from mufacet._core.sparse import PIECE
+from mufacet._linalg.sparse import PIECE
 
 
 @pytest.fixture(params=[(0, 0.0, np.int32), (1, 0.01, np.int32), (2, 0.3, np.int64), (3, 1.0, np.int32)])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mufacet as mf
-from mufacet._data import limits
+from mufacet._runtime import limits
 
 
 @pytest.fixture(scope="session")
@@ -27,8 +27,8 @@ def streaming(monkeypatch):
 def dense():
     """Give a study's values of one modality, with rows as the user has them."""
 
-    def dense(study, modality):
-        return study.to_user_order(study.read(np.arange(study.n_cells)).counts[modality].matrix.toarray())
+    def dense(dataset, modality):
+        return dataset.to_user_order(dataset.read(np.arange(dataset.n_cells)).counts[modality].matrix.toarray())
 
     return dense
 

@@ -13,7 +13,7 @@ import pytest
 from scipy.sparse import csr_matrix
 
 import mufacet as mf
-from mufacet._data import keeping
+from mufacet._io import keeping
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

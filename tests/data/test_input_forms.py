@@ -9,7 +9,7 @@ import scipy.sparse as sp
 import zarr
 
 import mufacet as mf
-from mufacet._data.reading import read_study
+from mufacet._data.reading import read_dataset
 
 NAMES = ("rna", "atac", "adt")
 FORMS = {}
@@ -32,7 +32,7 @@ def with_x(convert):
     return lambda mdata, _: rebuilt(mdata, change)
 
 
-def log_normalised(counts):
+def log_normalized(counts):
     return sp.csr_matrix(np.log1p(1e4 * counts.toarray() / np.maximum(counts.toarray().sum(1, keepdims=True), 1)))
 
 
@@ -111,7 +111,7 @@ def empty_cells(mdata, _, fill=0):
 @form
 def counts_in_layer(mdata, _):
     def change(adata):
-        adata.layers["umi"], adata.X = adata.X, log_normalised(adata.X)
+        adata.layers["umi"], adata.X = adata.X, log_normalized(adata.X)
         adata.layers["spliced"] = adata.layers["umi"] * 2
         return adata
 
@@ -121,7 +121,7 @@ def counts_in_layer(mdata, _):
 @form
 def scaled_with_counts_twice(mdata, _):
     def change(adata):
-        adata.layers.update(counts=adata.X, backup=adata.X.tocsc(), lognorm=log_normalised(adata.X))
+        adata.layers.update(counts=adata.X, backup=adata.X.tocsc(), lognorm=log_normalized(adata.X))
         adata.X = adata.X.toarray() - adata.X.toarray().mean(0)
         return adata
 
@@ -132,14 +132,14 @@ def scaled_with_counts_twice(mdata, _):
 def counts_in_raw(mdata, _):
     def change(adata):
         wider = ad.concat([adata[:, ::-1], ad.AnnData(adata.X[:, :2], obs=adata.obs[[]])], axis=1)
-        adata.raw, adata.X = wider, log_normalised(adata.X)
+        adata.raw, adata.X = wider, log_normalized(adata.X)
         return adata
 
     return rebuilt(mdata, change)
 
 
 @form
-def binarised(mdata, _):
+def binarized(mdata, _):
     mdata["atac"].layers["counts"], mdata["atac"].X = mdata["atac"].X, mdata["atac"].X > 0
     return mdata
 
@@ -226,10 +226,10 @@ ON_DISK = [name for name in FORMS if any(word in name for word in ("backed", "la
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def assert_same_cells(study, clean):
-    assert list(study.obs_names) == list(clean.obs_names)
-    assert list(study.kinds.values()) == list(NAMES)
-    for counts, expected in zip(study.sample(1000, 0).counts.values(), clean.sample(1000, 0).counts.values()):
+def assert_same_cells(dataset, clean):
+    assert list(dataset.obs_names) == list(clean.obs_names)
+    assert list(dataset.kinds.values()) == list(NAMES)
+    for counts, expected in zip(dataset.sample(1000, 0).counts.values(), clean.sample(1000, 0).counts.values()):
         assert type(counts.matrix) is sp.csr_matrix
         assert counts.matrix.dtype == np.float32
         for part in ("data", "indices", "indptr"):
@@ -238,25 +238,25 @@ def assert_same_cells(study, clean):
 
 
 def test_the_clean_form_is_read_exactly(mdata, dense):
-    study = read_study(mdata)
-    assert study.obs_names.is_monotonic_increasing
+    dataset = read_dataset(mdata)
+    assert dataset.obs_names.is_monotonic_increasing
     for name in NAMES:
-        np.testing.assert_array_equal(dense(study, name), mdata[name].X.toarray())
+        np.testing.assert_array_equal(dense(dataset, name), mdata[name].X.toarray())
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_form_gives_the_clean_study(mdata, tmp_path, name):
     data = FORMS[name](mdata.copy(), tmp_path)
-    study = read_study(data)
-    assert_same_cells(study, read_study(mdata))
-    assert list(study.from_user_order(data.obs_names)) == list(study.obs_names)
+    dataset = read_dataset(data)
+    assert_same_cells(dataset, read_dataset(mdata))
+    assert list(dataset.from_user_order(data.obs_names)) == list(dataset.obs_names)
 
 
 @pytest.mark.parametrize("name", ON_DISK)
 def test_streamed_form_gives_the_clean_study(mdata, tmp_path, streaming, name):
-    study = read_study(FORMS[name](mdata.copy(), tmp_path))
-    assert study.in_memory == (name == "backed_csc")
-    assert_same_cells(study, read_study(mdata))
+    dataset = read_dataset(FORMS[name](mdata.copy(), tmp_path))
+    assert dataset.in_memory == (name == "backed_csc")
+    assert_same_cells(dataset, read_dataset(mdata))
 
 
 @pytest.fixture(scope="module")
@@ -280,6 +280,6 @@ def test_form_gives_the_clean_result(mdata, tmp_path, fit, method, clean_result,
 @pytest.mark.parametrize("name", ["backed", "lazy_zarr"])
 def test_streamed_form_gives_the_clean_result(mdata, tmp_path, streaming, fit, method, clean_result, name):
     data = FORMS[name](mdata, tmp_path)
-    assert not fit(data).study.in_memory
+    assert not fit(data).dataset.in_memory
     rows = data.obs_names.get_indexer(clean_result.obs_names)
     np.testing.assert_allclose(data.obsm[f"X_{method}"][rows], clean_result.obsm[f"X_{method}"], atol=1e-3)

@@ -8,9 +8,9 @@ import pytest
 import scanpy as sc
 
 import mufacet as mf
-from mufacet._data import limits
-from mufacet._data.reading import read_study
-from mufacet._data.reference import Reference
+from mufacet._data.reading import read_dataset
+from mufacet._model.reference import Reference
+from mufacet._runtime import limits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -105,15 +105,15 @@ def test_bad_transfers_are_refused(model, query):
 def test_a_bounded_reference_keeps_rare_labels(mdata, monkeypatch):
     monkeypatch.setattr(limits, "REFERENCE_CELLS", 20)
     mdata.obs["label"] = ["rare", *["common"] * 119]
-    study = read_study(mdata)
-    voters = Reference.gather(mdata, study, lambda study, rows: study.user_rows[rows, None], ["label"], None).voters[
-        "label"
-    ]
+    dataset = read_dataset(mdata)
+    voters = Reference.gather(
+        mdata, dataset, lambda dataset, rows: dataset.user_rows[rows, None], ["label"], None
+    ).voters["label"]
     assert len(voters.codes) == 20
     assert voters.points[voters.codes == voters.categories.index("rare")].tolist() == [[0]]
 
 
-def test_normalising_or_filtering_the_training_data_in_place_changes_no_result(mdata, fit):
+def test_normalizing_or_filtering_the_training_data_in_place_changes_no_result(mdata, fit):
     query = mdata[:30].copy()
     model = fit(mdata)
     embedding, table = model.get_latent_representation(), model.predict(query, labels="cell_type")
@@ -190,6 +190,6 @@ def test_files_from_other_tools_run(shared_data, fit, method, name):
     path = shared_data / "asfound" / name
     data = mu.read_10x_mtx(path) if path.is_dir() else md.read_h5mu(path)
     model = fit(data)
-    assert list(model.study.is_counts.values()) == [True, True]
+    assert list(model.dataset.is_counts.values()) == [True, True]
     assert np.isfinite(data.obsm[f"X_{method}"]).all()
     assert data.obs[method].nunique() > 1

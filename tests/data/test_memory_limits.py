@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mufacet._data import limits
-from mufacet._data.reading import read_study
+from mufacet._data.reading import read_dataset
+from mufacet._runtime import limits
 
 MACHINE = 10_000
 
@@ -71,4 +71,4 @@ def test_work_that_fits_the_machine_but_not_the_job_is_refused(join):
 def test_a_sample_that_a_gpu_cannot_hold_is_refused(mdata, monkeypatch, free):
     monkeypatch.setattr(limits, "free_gpu_memory", lambda device: free)
     with pytest.raises(MemoryError, match=r"0\.5 GB is free") if free == 5e8 else nullcontext():
-        assert len(read_study(mdata).sample(50, 0, torch.device("cuda"))) == 50
+        assert len(read_dataset(mdata).sample(50, 0, torch.device("cuda"))) == 50

@@ -13,20 +13,20 @@ import scanpy as sc
 from scipy.sparse import csr_matrix
 
 import mufacet as mf
-from mufacet._data.reading import read_query, read_study
+from mufacet._data.reading import read_dataset, read_query
 from mufacet._data.schema import Schema
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def normalised(adata, *, log):
+def normalized(adata, *, log):
     adata = adata.copy()
     sc.pp.normalize_total(adata, target_sum=1e4)
     return sc.pp.log1p(adata, copy=True) if log else adata
 
 
-def unmeasured(study, modality="rna"):
-    return study.schema.features[modality].unmeasured
+def unmeasured(dataset, modality="rna"):
+    return dataset.schema.features[modality].unmeasured
 
 
 def test_a_model_leaves_the_facets_of_another_models_embedding(mdata, fit, method, tmp_path):
@@ -44,11 +44,11 @@ def test_a_model_leaves_the_facets_of_another_models_embedding(mdata, fit, metho
 
 @pytest.mark.parametrize("log", [True, False])
 def test_a_query_must_be_logged_as_the_training_data_was(mdata, log):
-    schema = Schema.from_json(read_study(normalised(mdata["rna"], log=log), require_counts=False).schema.to_json())
+    schema = Schema.from_json(read_dataset(normalized(mdata["rna"], log=log), require_counts=False).schema.to_json())
     for genes in (slice(None), slice(5, None)):
-        assert read_query(normalised(mdata["rna"], log=log)[:40, genes], schema).n_cells == 40
+        assert read_query(normalized(mdata["rna"], log=log)[:40, genes], schema).n_cells == 40
         with pytest.raises(ValueError, match="Apply sc" if log else "without sc"):
-            read_query(normalised(mdata["rna"], log=not log)[:40, genes], schema)
+            read_query(normalized(mdata["rna"], log=not log)[:40, genes], schema)
 
 
 @pytest.fixture
@@ -63,11 +63,11 @@ def joined(samples):
 
 
 def test_genes_that_an_outer_join_filled_with_zeros_are_unmeasured(samples):
-    reference = read_study(samples["a"]).schema
+    reference = read_dataset(samples["a"]).schema
     data = joined(samples | {"b": samples["b"][:, 40:]})
-    study = read_study(data, batch_key="batch")
-    assert unmeasured(study) == {"b": list(range(40))}
-    for query, schema in [(data[-5:], study.schema), (data[300:], reference)]:
+    dataset = read_dataset(data, batch_key="batch")
+    assert unmeasured(dataset) == {"b": list(range(40))}
+    for query, schema in [(data[-5:], dataset.schema), (data[300:], reference)]:
         np.testing.assert_array_equal(read_query(query, schema).assays["rna"].panels, [np.arange(200) >= 40])
 
 
@@ -81,13 +81,13 @@ def test_biology_is_not_taken_for_an_outer_join(samples, biology):
     thinned = np.random.default_rng(1).binomial(samples["b"].X.toarray().astype(int), kept)
     assert not thinned.any(axis=0).all()
     samples["b"].X = csr_matrix(thinned.astype(np.float32))
-    assert unmeasured(read_study(joined(samples), batch_key="batch")) == {}
+    assert unmeasured(read_dataset(joined(samples), batch_key="batch")) == {}
 
 
 @pytest.mark.parametrize(("name", "key"), [("kang_muscat", "condition"), ("pbmc_10x10k", "cell_type")])
 def test_real_conditions_and_cell_types_keep_all_their_genes(shared_data, name, key):
     data = md.read_h5mu(shared_data / f"{name}.h5mu")
-    assert unmeasured(read_study(data, modalities=["rna"], batch_key=key)) == {}
+    assert unmeasured(read_dataset(data, modalities=["rna"], batch_key=key)) == {}
 
 
 def test_training_options_must_agree_with_a_given_model(mdata, fit, method):
@@ -108,8 +108,8 @@ def test_a_misspelt_option_is_refused_before_the_data_is_read():
         mf.tl.scmcs(ad.AnnData(), n_cluster=4, n_latent=8, lr=0.1, num_nodes=1)
 
 
-def test_normalised_values_take_no_library_size(mdata):
-    data = md.MuData({"rna": mdata["rna"], "atac": mdata["atac"], "adt": normalised(mdata["adt"], log=True)})
+def test_normalized_values_take_no_library_size(mdata):
+    data = md.MuData({"rna": mdata["rna"], "atac": mdata["atac"], "adt": normalized(mdata["adt"], log=True)})
     model = mf.tl.scmnmf(data, n_clusters=3, n_factors=5, max_iter=5, progress_bar=False)
     with pytest.raises(ValueError, match="normalised values of 'adt'"):
         mf.tl.impute(data, model, library_size=100)
@@ -121,7 +121,7 @@ def test_normalised_values_take_no_library_size(mdata):
     np.testing.assert_allclose(model.get_imputed("rna", library_size=100).sum(axis=1), 100, rtol=1e-3)
 
 
-def test_imputing_follows_an_object_that_was_normalised_and_filtered(mdata, fit):
+def test_imputing_follows_an_object_that_was_normalized_and_filtered(mdata, fit):
     data = md.MuData({"rna": mdata["rna"], "adt": mdata["adt"][:19:-1].copy()})
     model = fit(data)
     expected = {name: model.get_imputed(name) for name in data.mod}

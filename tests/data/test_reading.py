@@ -10,9 +10,9 @@ import pytest
 import scipy.sparse as sp
 
 import mufacet as mf
-from mufacet._data import limits
-from mufacet._data.reading import read_study
+from mufacet._data.reading import read_dataset
 from mufacet._data.values import classify
+from mufacet._runtime import limits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -25,7 +25,7 @@ def uniform(x, low):
     return np.random.default_rng(0).uniform(low, 1, x.shape)
 
 
-NORMALISATIONS = {
+NORMALIZATIONS = {
     "total": per_cell,
     "total, then fewer features": lambda x: per_cell(x)[:, ::3],
     "log": np.log1p,
@@ -51,13 +51,13 @@ def counts():
 
 
 @pytest.mark.parametrize("modality", ["rna", "atac", "adt"])
-def test_normalised_values_are_told_from_fractional_counts(counts, modality):
+def test_normalized_values_are_told_from_fractional_counts(counts, modality):
     def are_counts(change):
         return classify(sp.csr_matrix(change(counts[modality]).astype(np.float32))).are_counts
 
     # A few antibodies scaled by the total of all are indistinguishable from corrected counts.
     blind = {"total, then fewer features"} if modality == "adt" else set()
-    assert {name for name, change in NORMALISATIONS.items() if are_counts(change)} == blind
+    assert {name for name, change in NORMALIZATIONS.items() if are_counts(change)} == blind
     assert [name for name, change in CORRECTIONS.items() if not are_counts(change)] == []
 
 
@@ -68,13 +68,13 @@ def set_value(value, modality="rna"):
     return change
 
 
-def normalise(mdata):
+def normalize(mdata):
     mdata["rna"].X = np.log1p(per_cell(mdata["rna"].X.toarray()))
 
 
 def two_count_layers(mdata):
     mdata["rna"].layers.update(counts=mdata["rna"].X, decontx=2 * mdata["rna"].X)
-    normalise(mdata)
+    normalize(mdata)
 
 
 def suffixed_barcodes(mdata):
@@ -154,34 +154,34 @@ def test_bad_input_is_refused_and_left_unchanged(mdata, fit, name):
     assert state() == before
 
 
-def test_normalised_values_serve_only_where_counts_are_not_required(mdata, dense):
+def test_normalized_values_serve_only_where_counts_are_not_required(mdata, dense):
     counts = mdata["rna"].X.toarray()
-    normalise(mdata)
+    normalize(mdata)
     with pytest.raises(
         ValueError, match=r"no raw counts in modality 'rna': X holds log-normalised.*layers\['counts'\]"
     ):
-        read_study(mdata)
+        read_dataset(mdata)
     with pytest.raises(ValueError, match="X of modality 'rna' holds log-normalised"):
-        read_study(mdata, layer="X")
-    study = read_study(mdata, require_counts=False)
-    assert study.is_counts == {"rna": False, "atac": True, "adt": True}
-    np.testing.assert_allclose(dense(study, "rna"), mdata["rna"].X)
+        read_dataset(mdata, layer="X")
+    dataset = read_dataset(mdata, require_counts=False)
+    assert dataset.is_counts == {"rna": False, "atac": True, "adt": True}
+    np.testing.assert_allclose(dense(dataset, "rna"), mdata["rna"].X)
     mdata["rna"].layers["counts"] = counts
-    np.testing.assert_array_equal(dense(read_study(mdata, require_counts=False), "rna"), counts)
+    np.testing.assert_array_equal(dense(read_dataset(mdata, require_counts=False), "rna"), counts)
 
 
 def test_a_product_of_factors_is_not_taken_for_corrected_counts():
     rng = np.random.default_rng(0)
     adata = ad.AnnData(rng.gamma(1, 5, (50, 3)) @ rng.gamma(1, 5, (3, 40)))
-    assert read_study(adata, require_counts=False).sample(50, 0).counts["rna"].normalized
+    assert read_dataset(adata, require_counts=False).sample(50, 0).counts["rna"].normalized
 
 
 def test_a_named_layer_settles_the_choice_and_other_modalities_keep_their_counts(mdata, dense):
     two_count_layers(mdata)
     for layer in ("decontx", {"gex": "decontx"}):
-        study = read_study(mdata, layer=layer)
-        np.testing.assert_array_equal(dense(study, "rna"), mdata["rna"].layers["decontx"].toarray())
-        np.testing.assert_array_equal(dense(study, "adt"), mdata["adt"].X.toarray())
+        dataset = read_dataset(mdata, layer=layer)
+        np.testing.assert_array_equal(dense(dataset, "rna"), mdata["rna"].layers["decontx"].toarray())
+        np.testing.assert_array_equal(dense(dataset, "adt"), mdata["adt"].X.toarray())
 
 
 def test_kinds_are_inferred_or_given(mdata, caplog):
@@ -189,32 +189,32 @@ def test_kinds_are_inferred_or_given(mdata, caplog):
     mdata["rna"].var["feature_types"] = "Gene Expression"
     data = md.MuData({"c": mdata["adt"], "b": mdata["atac"], "a": mdata["rna"], "hto": mdata["adt"].copy()})
     with caplog.at_level(logging.INFO, "mufacet"):
-        assert read_study(data).kinds == {"a": "rna", "b": "atac"}
+        assert read_dataset(data).kinds == {"a": "rna", "b": "atac"}
     assert "'c' alone" in caplog.text
     assert "'hto' alone" in caplog.text
-    assert read_study(data, modalities={"c": "prot"}).kinds == {"c": "adt"}
-    assert read_study(data, modalities=["c", "rna"], require_counts=False).kinds == {"a": "rna", "c": "other"}
+    assert read_dataset(data, modalities={"c": "prot"}).kinds == {"c": "adt"}
+    assert read_dataset(data, modalities=["c", "rna"], require_counts=False).kinds == {"a": "rna", "c": "other"}
     with pytest.raises(ValueError, match="Unknown modality: cannot tell which of 'c'"):
-        read_study(data, modalities=["c", "a"])
-    assert read_study(mdata["atac"]).kinds == {"atac": "atac"}
-    assert read_study(mdata["adt"], modalities=["adt"]).kinds == {"adt": "adt"}
+        read_dataset(data, modalities=["c", "a"])
+    assert read_dataset(mdata["atac"]).kinds == {"atac": "atac"}
+    assert read_dataset(mdata["adt"], modalities=["adt"]).kinds == {"adt": "adt"}
 
 
 def test_repeated_barcodes_in_one_order_are_paired_by_position(mdata, dense):
     for adata in mdata.mod.values():
         adata.obs_names = [f"cell{i % 60}" for i in range(mdata.n_obs)]
-    study = read_study(md.MuData(dict(mdata.mod)))
-    np.testing.assert_array_equal(dense(study, "adt"), mdata["adt"].X.toarray())
+    dataset = read_dataset(md.MuData(dict(mdata.mod)))
+    np.testing.assert_array_equal(dense(dataset, "adt"), mdata["adt"].X.toarray())
 
 
 def test_modalities_may_be_linked_through_a_third(mdata, dense):
     data = md.MuData({"adt": mdata["adt"][:50].copy(), "atac": mdata["atac"][70:].copy(), "rna": mdata["rna"]})
-    study = read_study(data)
-    measured = study.sample(1000, 0).counts["adt"].measured
-    assert set(study.obs_names[measured]) == set(mdata.obs_names[:50])
+    dataset = read_dataset(data)
+    measured = dataset.sample(1000, 0).counts["adt"].measured
+    assert set(dataset.obs_names[measured]) == set(mdata.obs_names[:50])
     rows = data.obs_names.get_indexer(mdata.obs_names)
-    np.testing.assert_array_equal(dense(study, "atac")[rows[70:]], mdata["atac"].X[70:].toarray())
-    assert not dense(study, "atac")[rows[:70]].any()
+    np.testing.assert_array_equal(dense(dataset, "atac")[rows[70:]], mdata["atac"].X[70:].toarray())
+    assert not dense(dataset, "atac")[rows[:70]].any()
 
 
 def test_covariates_are_the_same_wherever_and_however_they_are_stored(mdata):
@@ -222,7 +222,7 @@ def test_covariates_are_the_same_wherever_and_however_they_are_stored(mdata):
     mdata.obs["lane"] = pd.Categorical(lane.astype(str), categories=["9", "2", "1", "0"])
     mdata.obs["age"] = 7.0 * lane
     options = {"batch_key": "lane", "continuous_covariate_keys": ["age"]}
-    clean = read_study(mdata, **options)
+    clean = read_dataset(mdata, **options)
     assert clean.n_levels == (3,)
     np.testing.assert_array_equal(clean.to_user_order(clean.groups)[:, 0], lane)
     np.testing.assert_allclose(clean.to_user_order(clean.covariates)[:, 0], (lane - 1) / lane.std(), atol=1e-6)
@@ -230,10 +230,10 @@ def test_covariates_are_the_same_wherever_and_however_they_are_stored(mdata):
     for adata in mdata.mod.values():
         adata.obs["lane"], adata.obs["age"] = lane, 7 * lane
     mosaic = md.MuData({"rna": mdata["rna"][:80].copy(), "adt": mdata["adt"][:39:-1].copy()})
-    study = read_study(mosaic, **options)
-    np.testing.assert_array_equal(study.groups, clean.groups)
-    np.testing.assert_array_equal(study.covariates, clean.covariates)
-    np.testing.assert_array_equal(read_study(mdata, batch_key="adt:lane").groups, clean.groups)
+    dataset = read_dataset(mosaic, **options)
+    np.testing.assert_array_equal(dataset.groups, clean.groups)
+    np.testing.assert_array_equal(dataset.covariates, clean.covariates)
+    np.testing.assert_array_equal(read_dataset(mdata, batch_key="adt:lane").groups, clean.groups)
 
 
 @pytest.mark.parametrize("blank", [0, np.nan])
@@ -246,18 +246,20 @@ def test_antibody_panels_may_differ_between_batches(mdata, tmp_path, streaming, 
     if on_disk:
         mdata.write(tmp_path / "cells.h5mu")
         mdata = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
-    study = read_study(mdata, batch_key="batch")
-    counts = study.sample(1000, 0).counts["adt"]
+    dataset = read_dataset(mdata, batch_key="batch")
+    counts = dataset.sample(1000, 0).counts["adt"]
     expected = np.ones(values.shape, bool)
     expected[batch == "b", :3] = expected[batch == "c"] = False
-    np.testing.assert_array_equal(study.to_user_order(counts.panels[counts.panel] & counts.measured[:, None]), expected)
-    np.testing.assert_array_equal(dense(study, "adt"), np.nan_to_num(values))
+    np.testing.assert_array_equal(
+        dataset.to_user_order(counts.panels[counts.panel] & counts.measured[:, None]), expected
+    )
+    np.testing.assert_array_equal(dense(dataset, "adt"), np.nan_to_num(values))
 
 
 @pytest.mark.parametrize("flags", [[True, False], ["True", "False"], [True, None], [1, 0]])
 def test_highly_variable_features_are_passed_on(mdata, flags):
     mdata["rna"].var["highly_variable"] = flags * 30
-    counts = read_study(mdata).sample(10, 0).counts
+    counts = read_dataset(mdata).sample(10, 0).counts
     assert counts["rna"].preferred.tolist() == [True, False] * 30
     assert counts["adt"].preferred is None
 
@@ -266,20 +268,20 @@ def test_highly_variable_features_are_passed_on(mdata, flags):
 def test_a_study_shares_nothing_with_the_users_object(mdata, dense, convert):
     adata = ad.AnnData(convert(mdata["atac"].X))
     adata.obs_names = [f"{i:03}" for i in range(adata.n_obs)]
-    study = read_study(adata)
+    dataset = read_dataset(adata)
     (adata.X.data if sp.issparse(adata.X) else adata.X)[:] = 0.5
-    assert np.isin(dense(study, "rna"), np.arange(100)).all()
+    assert np.isin(dense(dataset, "rna"), np.arange(100)).all()
 
 
 def test_work_that_cannot_fit_is_refused_with_its_need(mdata, tmp_path, streaming, monkeypatch):
     monkeypatch.setattr(limits, "available_memory", lambda: 1000)
     with pytest.raises(MemoryError, match=r"working copy of the counts needs about .* GB.*read_backed"):
-        read_study(mdata)
+        read_dataset(mdata)
     mdata["rna"].X = mdata["rna"].X.tocsc()
     mdata.write(tmp_path / "cells.h5mu")
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
     with pytest.raises(MemoryError, match=r"'rna' is stored by column.*as CSR"):
-        read_study(backed)
-    study = read_study(backed, modalities=["atac"])
+        read_dataset(backed)
+    dataset = read_dataset(backed, modalities=["atac"])
     with pytest.raises(MemoryError, match="Reading 100 cells from disk"):
-        study.sample(100, 0)
+        dataset.sample(100, 0)

@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mufacet._data import limits
-from mufacet._data.layers import write_estimate, write_var, write_varm
 from mufacet._data.lookup import get_embedding, get_result, obs_column
-from mufacet._data.reading import read_query, read_study
-from mufacet._data.results import drop_result, write_clustering, write_embedding, write_uns
+from mufacet._data.reading import read_dataset, read_query
+from mufacet._results.features import write_estimate, write_var, write_varm
+from mufacet._results.writer import drop_result, write_clustering, write_embedding, write_uns
+from mufacet._runtime import limits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def doubled(study, modality):
-    return lambda rows: 2 * study.read(rows).counts[modality].matrix.toarray()
+def doubled(dataset, modality):
+    return lambda rows: 2 * dataset.read(rows).counts[modality].matrix.toarray()
 
 
 @pytest.mark.parametrize("suffix", ["h5mu", "zarr"])
@@ -101,8 +101,8 @@ def layer_type(request, monkeypatch):
 
 def test_an_estimate_follows_the_modalitys_own_cells_and_can_be_written(mdata, tmp_path, layer_type):
     data = md.MuData({"adt": mdata["adt"], "rna": mdata["rna"][:19:-1].copy()})
-    study = read_study(data)
-    write_estimate(data, study, "rna", "imputed", doubled(study, "rna"))
+    dataset = read_dataset(data)
+    write_estimate(data, dataset, "rna", "imputed", doubled(dataset, "rna"))
     assert isinstance(data["rna"].layers["imputed"], np.ndarray) == (layer_type == "dense")
     data.write(tmp_path / "cells.h5mu")
     data.copy().write_zarr(tmp_path / "cells.zarr")
@@ -114,8 +114,8 @@ def test_an_estimate_follows_the_modalitys_own_cells_and_can_be_written(mdata, t
 def test_an_estimate_of_a_backed_file_can_be_written(mdata, tmp_path, streaming, layer_type, target):
     mdata.write(tmp_path / "cells.h5mu")
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed="r+")
-    study = read_study(backed)
-    write_estimate(backed, study, "rna", "imputed", doubled(study, "rna"))
+    dataset = read_dataset(backed)
+    write_estimate(backed, dataset, "rna", "imputed", doubled(dataset, "rna"))
     backed.write(tmp_path / target)
     backed.file.close()
     back = md.read_h5mu(tmp_path / target)
@@ -125,25 +125,25 @@ def test_an_estimate_of_a_backed_file_can_be_written(mdata, tmp_path, streaming,
 def test_the_modalities_of_one_anndata_share_their_results(mdata, layer_type):
     parts = {"Antibody Capture": mdata["adt"], "Custom": mdata["atac"], "Gene Expression": mdata["rna"]}
     adata = ad.concat(parts, axis=1, label="feature_types")
-    study = read_study(adata)
-    for name, names in study.var_names.items():
-        write_estimate(adata, study, name, "imputed", doubled(study, name))
-        write_varm(adata, study, name, "loadings", np.ones((len(names), 2)))
-        write_var(adata, study, name, "chosen", np.ones(len(names), bool))
-    modelled = (adata.var["feature_types"] != "Custom").to_numpy()
-    np.testing.assert_array_equal(adata.layers["imputed"], np.where(modelled, 2 * adata.X.toarray(), np.nan))
-    np.testing.assert_array_equal(adata.varm["loadings"][:, 0], modelled)
-    np.testing.assert_array_equal(adata.var["chosen"], modelled)
+    dataset = read_dataset(adata)
+    for name, names in dataset.var_names.items():
+        write_estimate(adata, dataset, name, "imputed", doubled(dataset, name))
+        write_varm(adata, dataset, name, "loadings", np.ones((len(names), 2)))
+        write_var(adata, dataset, name, "chosen", np.ones(len(names), bool))
+    modeled = (adata.var["feature_types"] != "Custom").to_numpy()
+    np.testing.assert_array_equal(adata.layers["imputed"], np.where(modeled, 2 * adata.X.toarray(), np.nan))
+    np.testing.assert_array_equal(adata.varm["loadings"][:, 0], modeled)
+    np.testing.assert_array_equal(adata.var["chosen"], modeled)
 
 
 def test_results_for_a_query_follow_its_features(mdata, layer_type):
     query = mdata["rna"][:, :4:-1].copy()
     query.var_names = ["unknown", *query.var_names[1:]]
-    study = read_query(query, read_study(mdata).schema)
-    write_estimate(query, study, "rna", "imputed", doubled(study, "rna"))
-    write_varm(query, study, "rna", "loadings", np.arange(60.0)[:, None])
+    dataset = read_query(query, read_dataset(mdata).schema)
+    write_estimate(query, dataset, "rna", "imputed", doubled(dataset, "rna"))
+    write_varm(query, dataset, "rna", "loadings", np.arange(60.0)[:, None])
     np.testing.assert_array_equal(query.layers["imputed"][:, 1:], 2 * query.X[:, 1:].toarray())
     assert np.isnan(np.asarray(query.layers["imputed"][:, 0])).all()
     assert query.varm["loadings"][:, 0].tolist() == [0, *range(58, 4, -1)]
     with pytest.raises(ValueError, match="no modality 'adt' to write to"):
-        write_estimate(query, study, "adt", "imputed", doubled(study, "adt"))
+        write_estimate(query, dataset, "adt", "imputed", doubled(dataset, "adt"))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import mufacet as mf
-from mufacet._data import limits
-from mufacet._data.prefetch import read_ahead
-from mufacet._data.reading import read_study
+from mufacet._data.reading import read_dataset
+from mufacet._runtime import limits
+from mufacet._runtime.prefetch import read_ahead
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -25,8 +25,8 @@ def mosaic(mdata):
 
 
 @pytest.fixture(params=["memory", "h5mu", "zarr"])
-def study(request, mosaic, tmp_path, streaming, monkeypatch):
-    monkeypatch.setattr("mufacet._data.backed._BLOCK_ROWS", 16)
+def dataset(request, mosaic, tmp_path, streaming, monkeypatch):
+    monkeypatch.setattr("mufacet._io.backed._BLOCK_ROWS", 16)
     data = mosaic
     if request.param == "h5mu":
         mosaic.write(tmp_path / "cells.h5mu")
@@ -34,16 +34,16 @@ def study(request, mosaic, tmp_path, streaming, monkeypatch):
     elif request.param == "zarr":
         mosaic.write_zarr(tmp_path / "cells.zarr")
         data = mf.read_backed(tmp_path / "cells.zarr")
-    study = read_study(data, batch_key="batch")
-    assert study.in_memory == (request.param == "memory")
-    return study
+    dataset = read_dataset(data, batch_key="batch")
+    assert dataset.in_memory == (request.param == "memory")
+    return dataset
 
 
 @pytest.mark.parametrize("seed", [None, 1])
-def test_chunks_hold_every_cell_once(study, mosaic, seed):
-    whole = read_study(mosaic, batch_key="batch").sample(1000, 0)
-    chunks = list(study.chunks(32, shuffle_seed=seed))
-    assert sorted(np.concatenate([chunk.index for chunk in chunks])) == list(range(study.n_cells))
+def test_chunks_hold_every_cell_once(dataset, mosaic, seed):
+    whole = read_dataset(mosaic, batch_key="batch").sample(1000, 0)
+    chunks = list(dataset.chunks(32, shuffle_seed=seed))
+    assert sorted(np.concatenate([chunk.index for chunk in chunks])) == list(range(dataset.n_cells))
     for chunk in chunks:
         assert 1 < len(chunk) <= 32
         expected = whole.take(chunk.index)
@@ -53,17 +53,17 @@ def test_chunks_hold_every_cell_once(study, mosaic, seed):
             np.testing.assert_array_equal(counts.panel, expected.counts[name].panel)
 
 
-def test_shuffling_is_seeded_and_shards_divide_the_chunks(study):
+def test_shuffling_is_seeded_and_shards_divide_the_chunks(dataset):
     def order(seed, shard=(0, 1)):
-        return [chunk.index.tolist() for chunk in study.chunks(32, shuffle_seed=seed, shard=shard)]
+        return [chunk.index.tolist() for chunk in dataset.chunks(32, shuffle_seed=seed, shard=shard)]
 
     assert order(1) != order(2)
     assert order(1, (1, 2)) == order(1)[1::2]
 
 
-def test_a_sample_has_every_batch_and_modality(study):
+def test_a_sample_has_every_batch_and_modality(dataset):
     for seed in range(3):
-        sample = study.sample(12, seed)
+        sample = dataset.sample(12, seed)
         assert len(sample) == 12
         assert (np.diff(sample.index) > 0).all()
         assert set(sample.groups[:, 0]) == {0, 1}
@@ -73,9 +73,9 @@ def test_a_sample_has_every_batch_and_modality(study):
 def test_a_view_of_a_backed_file_is_streamed_but_cannot_hold_results(mdata, tmp_path, streaming, dense):
     mdata["rna"].write(tmp_path / "rna.h5ad")
     view = ad.read_h5ad(tmp_path / "rna.h5ad", backed="r")[::3, 10:]
-    study = read_study(view)
-    assert not study.in_memory
-    np.testing.assert_array_equal(dense(study, "rna"), mdata["rna"].X[::3, 10:].toarray())
+    dataset = read_dataset(view)
+    assert not dataset.in_memory
+    np.testing.assert_array_equal(dense(dataset, "rna"), mdata["rna"].X[::3, 10:].toarray())
     with pytest.raises(ValueError, match="view of a backed file"):
         mf.tl.scmnmf(view)
 
@@ -84,13 +84,13 @@ def test_a_view_of_a_backed_file_is_streamed_but_cannot_hold_results(mdata, tmp_
 def test_a_call_reads_a_large_matrix_where_it_is(mosaic, streaming, dense, form):
     for adata in mosaic.mod.values():
         adata.X = getattr(adata.X, form)()
-    borrowed, copied = read_study(mosaic, copy=False), read_study(mosaic)
+    borrowed, copied = read_dataset(mosaic, copy=False), read_dataset(mosaic)
     assert (borrowed.in_memory, copied.in_memory) == (form == "tocsc", True)
     for name in mosaic.mod:
         np.testing.assert_array_equal(dense(borrowed, name), dense(copied, name))
 
 
-def test_models_and_lazy_layers_outlive_a_normalisation_in_place(mdata, fit, streaming, monkeypatch):
+def test_models_and_lazy_layers_outlive_a_normalization_in_place(mdata, fit, streaming, monkeypatch):
     monkeypatch.setattr(limits, "DENSE_LAYER_BYTES", 0)
     query = mdata.copy()
     model = fit(mdata)
@@ -105,12 +105,12 @@ def test_models_and_lazy_layers_outlive_a_normalisation_in_place(mdata, fit, str
 def test_a_file_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
     monkeypatch.setattr(limits, "BLOCK_VALUES", 20_000)
-    monkeypatch.setattr("mufacet._data.prefetch.cpu_count", lambda: 2)
+    monkeypatch.setattr("mufacet._runtime.prefetch.cpu_count", lambda: 2)
     x = mf.datasets.simulate(500, n_genes=1000, n_peaks=0, n_proteins=0, depth=5)["rna"].X[np.arange(8000) % 500]
     md.MuData({"rna": ad.AnnData(x)}).write(tmp_path / "cells.h5mu")
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)
     tracemalloc.start()
-    total = sum(chunk.counts["rna"].matrix.nnz for chunk in read_study(backed).chunks(200, shuffle_seed=0))
+    total = sum(chunk.counts["rna"].matrix.nnz for chunk in read_dataset(backed).chunks(200, shuffle_seed=0))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total == x.nnz

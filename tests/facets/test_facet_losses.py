@@ -48,8 +48,8 @@ def cka(first, second):
     return hsic(first, second) / np.sqrt(hsic(first, first) * hsic(second, second))
 
 
-def student(head, centres):
-    kernel = (1 + cdist(head, centres, "sqeuclidean")) ** -1
+def student(head, centers):
+    kernel = (1 + cdist(head, centers, "sqeuclidean")) ** -1
     return kernel / kernel.sum(1, keepdims=True)
 
 
@@ -89,13 +89,13 @@ def test_soft_assignment_and_target():
 
 
 def test_clustering_loss_holds_its_target_fixed():
-    head, centres = random(6, 2), random(3, 2)
-    fixed = target(student(head, centres))
+    head, centers = random(6, 2), random(3, 2)
+    fixed = target(student(head, centers))
     assert_matches(
         lambda h, c: losses.clustering_loss(losses.soft_assignment(h, c)),
         lambda h, c: rel_entr(student(h, c), fixed).sum() / len(h),
         head,
-        centres,
+        centers,
     )
 
 
@@ -115,7 +115,7 @@ def test_the_heads_put_the_equations_together(started):
         projections = np.split(state[f"heads.{number}.projections"], 3, axis=1)
         own, bank = ([cells @ matrix for matrix in projections] for cells in (points.numpy(), state["bank"]))
         outputs.append(attention(*own, *bank[1:]))
-        p = student(outputs[-1], state[f"heads.{number}.centres"])
+        p = student(outputs[-1], state[f"heads.{number}.centers"])
         divergence += rel_entr(p, target(p)).sum() / len(p)
     error = np.sum((points.numpy() - np.hstack(outputs) @ state["decoder"]) ** 2) / (20 * points.numpy().var(0).sum())
     np.testing.assert_allclose(heads.losses(points).detach(), [error, cka(*outputs), divergence], rtol=1e-8)

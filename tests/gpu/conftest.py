@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from mufacet._core.devices import HOST, resolve_device
+from mufacet._runtime.devices import HOST, resolve_device
 from mufacet._scmcs import cuda, model, training_plan
 
 GPU = torch.device("cuda", 0)
@@ -97,7 +97,7 @@ def _cuda_device(monkeypatch):
     monkeypatch.setattr(cuda.StepGraph, "_record", record)
     monkeypatch.setattr(model, "_seeded", lambda seed, device: seeded(seed, HOST))
     monkeypatch.setattr(training_plan.TrainingPlan, "fit", fit_in_place)
-    for name in ("_scmcs.model", "_scmnmf.model", "_data.model", "tl._alternative_clusterings", "tl._select_rank"):
+    for name in ("_scmcs.model", "_scmnmf.model", "_model.base", "tl._alternative_clusterings", "tl._select_rank"):
         monkeypatch.setattr(
             f"mufacet.{name}.resolve_device", lambda name: GPU if name == "cuda" else resolve_device(name)
         )

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import mufacet as mf
-from mufacet._core.devices import matmul_precision
-from mufacet._data import limits
+from mufacet._runtime import limits
+from mufacet._runtime.devices import matmul_precision
 from mufacet._scmcs import shards, stepper
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real CUDA device")

@@ -29,6 +29,6 @@ def test_without_labels_clusterings_meet_one_another(clustered):
     ]
 
 
-def test_unlabelled_cells_do_not_count(clustered):
+def test_unlabeled_cells_do_not_count(clustered):
     clustered.obs["some"] = clustered.obs["cell_type"].mask(np.arange(200) < 50)
     assert mf.tl.evaluate(clustered, clusterings="facet_1", labels="some")["accuracy"].item() == 1

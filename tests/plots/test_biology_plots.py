@@ -85,7 +85,7 @@ def test_plots_follow_scanpy_and_keep_text_literal(results, monkeypatch, name):
     assert len(plt.get_fignums()) == 2 and len(shown) == 1
 
 
-def test_cells_get_the_colours_in_uns(results):
+def test_cells_get_the_colors_in_uns(results):
     results.uns["state_colors"] = ["red", "blue"]
     results.obs.loc[results.obs_names[:5], "state"] = np.nan
     dots = mf.pl.clusterings(results, keys=["state", "cell_type"], show=False)[0].collections[0]
@@ -136,7 +136,7 @@ def test_a_sample_of_a_million_cells_keeps_a_rare_cluster():
     assert len(rows) < 52_000 and codes[rows].sum() == 40
 
 
-def test_the_layout_keeps_neighbours_and_separates_clusters():
+def test_the_layout_keeps_neighbors_and_separates_clusters():
     rng = np.random.default_rng(0)
     clusters = np.repeat(np.arange(8), 60)
     points = (6 * np.eye(8)[clusters] + rng.normal(size=(480, 8))).astype(np.float32)

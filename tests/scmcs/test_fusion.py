@@ -6,7 +6,7 @@ from scipy.stats import entropy
 
 from mufacet._scmcs.losses import contrastive_loss, discriminator_loss
 from mufacet._scmcs.networks import CellAttention, Fusion
-from mufacet._scmcs.settings import Settings
+from mufacet._scmcs.options import NetworkOptions
 
 MEASURED = np.array([[1, 1, 1, 1, 1, 0], [1, 1, 0, 1, 1, 1], [0, 1, 1, 1, 1, 1]], dtype=float)
 
@@ -60,7 +60,7 @@ def test_attention_is_a_softmax_over_cells_and_the_bank_stands_in_for_the_miniba
 
 def test_the_embedding_is_commonality_plus_weighted_individualities():
     torch.manual_seed(0)
-    fusion = Fusion([3, 5], [1.0, 0.1], Settings(n_latent=4))
+    fusion = Fusion([3, 5], [1.0, 0.1], NetworkOptions(n_latent=4))
     torch.nn.init.normal_(fusion.common[2].weight)
     fused = fusion(torch.randn(7, 8))
     common = fusion.common(torch.cat([fused.shared[0], fused.shared[1]], dim=1))

@@ -181,7 +181,7 @@ def test_selected_features_are_the_ones_trained_on():
     mdata = simulated(100)
     mf.pp.select_features(mdata, n_top={"rna": 30})
     model = mf.tl.scmcs(mdata, n_clusters=4, **QUICK)
-    used = model.module.joint.reductions["rna"].normalizer.features
+    used = model.module.joint.pcas["rna"].normalizer.features
     np.testing.assert_array_equal(used, np.flatnonzero(mdata["rna"].var["highly_variable"]))
     assert len(used) == 30
 

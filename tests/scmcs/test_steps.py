@@ -19,11 +19,11 @@ def training():
     mdata = mf.datasets.simulate(200, n_genes=600, n_peaks=300, n_batches=2)
     mf.SCMCS.setup_mudata(mdata, batch_key="batch")
     model = mf.SCMCS(mdata)
-    cells = model.study.sample(200, 0)
+    cells = model.dataset.sample(200, 0)
     module, points = model._starting_point(cells, torch.device("cpu"))
     objective = Objective(module, cells, points)
     shard = Shard.of(cells, points, module.joint, objective.blocks, 64, 0)
-    return SimpleNamespace(study=model.study, joint=module.joint, objective=objective, shard=shard)
+    return SimpleNamespace(dataset=model.dataset, joint=module.joint, objective=objective, shard=shard)
 
 
 class Recorder(TorchDispatchMode):
@@ -89,7 +89,7 @@ def test_a_graph_takes_each_step_once_and_is_recorded_once_for_each_shard(monkey
 @pytest.mark.parametrize("resident", [True, False])
 def test_an_epoch_of_shards_holds_every_cell_and_is_kept_only_if_it_fits(training, monkeypatch, resident):
     monkeypatch.setattr(shards, "RESIDENT_BYTES", 10**9 if resident else 1)
-    source = shards.stream(training.study, training.joint, training.objective.blocks, 100, 50, range(2))
+    source = shards.stream(training.dataset, training.joint, training.objective.blocks, 100, 50, range(2))
     first, second, third = next(source), next(source), next(source)
     seen = torch.cat([first.points, second.points]).flatten(0, 1)
     np.testing.assert_allclose(seen[:, 0].sort().values, training.shard.points[..., 0].ravel().sort().values, atol=1e-5)

@@ -6,7 +6,7 @@ import torch
 from scipy.sparse import csr_matrix
 
 import mufacet as mf
-from mufacet._core.sparse import place
+from mufacet._linalg.sparse import place
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.target import Target
 

@@ -90,7 +90,7 @@ def test_a_modality_of_noise_is_weighted_down_unless_the_user_insists(simulate, 
     assert not mdata["rna"].varm["scmnmf"].any()
 
 
-def test_four_modalities_of_normalised_values(fit):
+def test_four_modalities_of_normalized_values(fit):
     rng = np.random.default_rng(0)
     labels = np.arange(160) % 4
     # Each modality marks one type, so all are needed.
@@ -147,7 +147,7 @@ def test_one_cell_is_refused(simulate, fit):
 
 
 @pytest.mark.parametrize("unit", [1e-8, 1e4])
-def test_the_unit_of_normalised_values_does_not_matter(fit, unit):
+def test_the_unit_of_normalized_values_does_not_matter(fit, unit):
     rng, labels = np.random.default_rng(0), np.arange(90) % 3
     adata = ad.AnnData(unit * (rng.random((90, 40)) + 3 * rng.random((3, 40))[labels]))
     fit(adata, n_factors=3, n_clusters=3, random_state=np.int64(1))

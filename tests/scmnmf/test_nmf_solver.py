@@ -7,8 +7,8 @@ from scipy.optimize import brentq, minimize
 from scipy.sparse import csr_matrix
 from sklearn.decomposition import NMF
 
-from mufacet._core.neighbors import neighbor_graph
-from mufacet._core.sparse import place
+from mufacet._linalg.neighbors import neighbor_graph
+from mufacet._linalg.sparse import place
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.graph import Graph, choose_anchors
 from mufacet._scmnmf.objective import Factors, Penalties

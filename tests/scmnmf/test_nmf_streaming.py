@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score as ari
 
 import mufacet as mf
-from mufacet._data import limits
+from mufacet._runtime import limits
 from mufacet._scmnmf import streaming
 
 OPTIONS = {"n_clusters": 4, "n_factors": 6, "batch_key": "batch", "sample_size": 200, "n_passes": 3}
@@ -72,7 +72,7 @@ def test_small_chunks_from_disk_give_the_result_in_memory(streamed, fit, monkeyp
     monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
     monkeypatch.setattr(streaming, "CHUNK_CELLS", (150, 150))
     backed = mf.read_backed(folder / "cells.h5mu")
-    assert not fit(backed, **OPTIONS).study.in_memory
+    assert not fit(backed, **OPTIONS).dataset.in_memory
     np.testing.assert_allclose(backed.obsm["X_scmnmf"], mdata.obsm["X_scmnmf"], atol=1e-3)
 
 

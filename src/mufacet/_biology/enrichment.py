@@ -12,7 +12,7 @@ from scipy.sparse import csr_matrix
 from scipy.special import betaln
 from scipy.stats import false_discovery_control
 
-from .tables import File, Table, column, examples, is_blank, match_names, open_text, read_table, separator
+from mufacet._io.tables import File, Table, column, examples, is_blank, match_names, open_text, read_table, separator
 
 GeneSets: TypeAlias = Table | Mapping[str, Iterable[str]]
 

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from .tables import (
+from mufacet._io.tables import (
     Table,
     column,
     examples,

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from .tables import examples
+from mufacet._io.tables import examples
 
 # Longer than any chromosome, so that all of them fit on one axis.
 _CHROMOSOME_SPAN = 2**40

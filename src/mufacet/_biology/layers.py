@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.sparse import csr_matrix, issparse
 
-from .._data.barcodes import pair_cells
-from .._data.counts import slot_of
-from .._data.lookup import Data
-from .._data.matrices import RowReader
-from .._data.sources import Source
-from .moments import CELLS, LEVEL, empty_moments, row_sizes
+from mufacet._biology.moments import CELLS, LEVEL, empty_moments, row_sizes
+from mufacet._data.barcodes import pair_cells
+from mufacet._data.counts import slot_of
+from mufacet._data.lookup import Data
+from mufacet._data.sources import Source
+from mufacet._io.matrices import RowReader
 
 
 def layer_reader(source: Source, layer: str) -> RowReader:

@@ -11,8 +11,8 @@ from scipy.spatial import KDTree
 from scipy.special import stdtr
 from scipy.stats import false_discovery_control, pearson3, rankdata
 
-from .._core.cells import CellSource
-from .moments import cell_sizes, log_scaled, power_sums, typical_sizes
+from mufacet._biology.moments import cell_sizes, log_scaled, power_sums, typical_sizes
+from mufacet._data.chunk import CellSource
 
 POOL_PEAKS = 2000
 MIN_BACKGROUND = 10
@@ -82,10 +82,10 @@ class PairedCells:
             pooled = by_peak[pool]
             for start, (pairs, peaks, peak_of) in zip(starts, blocks, strict=True):
                 block = genes[start : start + _BLOCK_GENES]
-                centred = np.ascontiguousarray(by_gene[block].toarray().T) - self.genes.mean[block].astype(np.float32)
-                centred *= factors[:, None]
-                near[pairs] += (by_peak[peaks] @ centred)[peak_of, gene_of[pairs] - start]
-                far[start : start + _BLOCK_GENES] += (pooled @ centred).T
+                centered = np.ascontiguousarray(by_gene[block].toarray().T) - self.genes.mean[block].astype(np.float32)
+                centered *= factors[:, None]
+                near[pairs] += (by_peak[peaks] @ centered)[peak_of, gene_of[pairs] - start]
+                far[start : start + _BLOCK_GENES] += (pooled @ centered).T
         far /= self.genes.sd[genes, None] * self.n_cells
         far /= self.peaks.sd[pool]
         return near / (self.n_cells * self.genes.sd[gene] * self.peaks.sd[peak]), far
@@ -139,9 +139,9 @@ def score_links(
         background = with_pool.take(gene_of[rows, None] * len(pool) + matched[peak_of[rows]])
         # No correlation is known better than sampling allows, however alike the background happens to be.
         spread = np.maximum(background.std(axis=1, ddof=1), cells.n_cells**-0.5)
-        centre = background.mean(axis=1)
-        score[rows] = (correlation[rows] - centre) / spread
-        deviations = background - centre[:, None]
+        center = background.mean(axis=1)
+        score[rows] = (correlation[rows] - center) / spread
+        deviations = background - center[:, None]
         skewness[rows] = np.maximum(skewness[rows], (deviations * deviations * deviations).mean(axis=1) / spread**3)
     # Student's tail allows for a small background, and the gamma's for skew; the larger counts.
     pvalues = np.maximum(stdtr(matched.shape[1] - 1, -score), pearson3.sf(score, skewness.clip(min=0)))

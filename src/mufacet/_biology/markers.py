@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri, stdtr
 
-from .._data.study import Study
-from .moments import CELLS, DETECTED, LEVEL, SCALE, SQUARES, TOTAL, group_moments
+from mufacet._biology.moments import CELLS, DETECTED, LEVEL, SCALE, SQUARES, TOTAL, group_moments
+from mufacet._data.dataset import Dataset
 
 _TINY = 1e-12
 
@@ -106,7 +106,7 @@ def significant(result: Contrast, max_pvalue_adj: float) -> tuple[np.ndarray, np
 
 
 def marker_table(
-    study: Study,
+    dataset: Dataset,
     groups: np.ndarray,
     strata: np.ndarray | None = None,
     *,
@@ -116,7 +116,7 @@ def marker_table(
 ) -> pd.DataFrame:
     """List each group's markers in each modality, best first; ``group`` and ``feature`` hold positions."""
     comparison = Comparison(groups, strata)
-    moments = group_moments(study, comparison.blocks, comparison.n_blocks)
+    moments = group_moments(dataset, comparison.blocks, comparison.n_blocks)
     contrasts = ((name, *found) for name, sums in moments.items() for found in comparison.contrasts(sums))
     parts = []
     for name, group, result in contrasts:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.sparse import csc_matrix, csr_matrix
 
-from .._core.cells import CellSource, Counts
-from .._data.study import Study
+from mufacet._data.chunk import CellSource, Counts
+from mufacet._data.dataset import Dataset
 
 # The moments: cells measured, cells with a count, and the sums of normalised counts, of tested values, of their
 # squares and of the factors by which cells were scaled.
@@ -93,16 +93,16 @@ def _pieces(groups: np.ndarray, size: int) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def group_moments(
-    study: Study, groups: np.ndarray, n_groups: int, features: Mapping[str, np.ndarray] | None = None
+    dataset: Dataset, groups: np.ndarray, n_groups: int, features: Mapping[str, np.ndarray] | None = None
 ) -> dict[str, np.ndarray]:
-    """Return each modality's moments by groups by features; groups are coded in the study's order, -1 for none.
+    """Return each modality's moments by groups by features; groups are coded in the data set's order, -1 for none.
 
     ``features`` limits the sums to some of each modality's. Cells are still sized on all.
     """
-    sizes = typical_sizes(study)
-    moments = {name: empty_moments(n_groups, len(x), name) for name, x in (features or study.var_names).items()}
+    sizes = typical_sizes(dataset)
+    moments = {name: empty_moments(n_groups, len(x), name) for name, x in (features or dataset.var_names).items()}
     # Cells in memory come as one chunk, which is not a copy.
-    for cells in study.chunks(study.n_cells if study.in_memory else CHUNK_CELLS):
+    for cells in dataset.chunks(dataset.n_cells if dataset.in_memory else CHUNK_CELLS):
         for name, sums in moments.items():
             _add_cells(sums, cells.counts[name], groups[cells.index], sizes[name], features[name] if features else None)
     return moments

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._data.lookup import Data
-from .._data.results import check_writable, write_uns
+from mufacet._data.lookup import Data
+from mufacet._results.writer import check_writable, write_uns
 
 
 def check_key(data: Data, key_added: str | None) -> None:

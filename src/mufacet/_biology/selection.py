@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from natsort import natsorted
 
-from .. import _keys
-from .._core.cells import Kind
-from .._data.kinds import resolve_name
-from .._data.log import listing
-from .._data.lookup import Data, as_list, facet_columns, get_result, obs_column
-from .._data.sources import Source, find_sources, named_sources
-from .tables import examples, find_column, match_names
+from mufacet import _keys
+from mufacet._data.chunk import Kind
+from mufacet._data.kinds import resolve_name
+from mufacet._data.lookup import Data, as_list, facet_columns, get_result, obs_column
+from mufacet._data.sources import Source, find_sources, named_sources
+from mufacet._io.tables import examples, find_column, match_names
+from mufacet._runtime.log import listing
 
 Features = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 Genes: TypeAlias = str | Iterable[str] | Mapping[str, Iterable[str]] | pd.DataFrame

@@ -1,1 +1,1 @@
-"""MuData in, results out, and saving."""
+"""From a MuData to one checked and aligned data set, read in chunks."""

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from .log import listing
-from .sources import Source
+from mufacet._data.sources import Source
+from mufacet._runtime.log import listing
 
 
 def pair_cells(obs_names: pd.Index, sources: list[Source]) -> dict[str, np.ndarray]:

@@ -10,11 +10,11 @@ import pandas as pd
 from anndata import AnnData
 from scipy.sparse import csr_matrix
 
-from .kinds import resolve_name
-from .log import listing, logger
-from .matrices import RAW, RowReader, X
-from .sources import Source
-from .values import LARGEST_LOGARITHM, Values, classify
+from mufacet._data.kinds import resolve_name
+from mufacet._data.sources import Source
+from mufacet._data.values import LARGEST_LOGARITHM, Values, classify
+from mufacet._io.matrices import RAW, RowReader, X
+from mufacet._runtime.log import listing, logger
 
 Layer: TypeAlias = str | Mapping[str, str | None] | None
 Wanted: TypeAlias = Literal["counts", "normalised", "either"]
@@ -43,7 +43,7 @@ class Found:
     def logged(self) -> bool | None:
         """Whether normalised values are logarithms, or ``None`` where that is not evident."""
         largest = np.nanmax(self.probe.data, initial=0)
-        if self.values is Values.DEPTH_NORMALISED or largest > LARGEST_LOGARITHM:
+        if self.values is Values.DEPTH_NORMALIZED or largest > LARGEST_LOGARITHM:
             return False
         # Small fractions are nearly their own log1p, so they pass for either.
         return True if self.values is Values.LOGGED and largest > 1 else None
@@ -83,16 +83,16 @@ def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
             raise ValueError(f"{slot[1:]} of modality {source.name!r} {lack}. Name another matrix with `layer=`.")
         return _accept_named(source, first, wanted)
     if first is not None and first.values is Values.WHOLE and wanted != "normalised":
-        binarised = (first.probe.data == 1).all() and "counts" in _layer_names(source.adata)
-        original = _inspect(source, "counts", wanted) if binarised else None
+        binarized = (first.probe.data == 1).all() and "counts" in _layer_names(source.adata)
+        original = _inspect(source, "counts", wanted) if binarized else None
         return original if original is not None and original.values is Values.WHOLE else first
 
     slots = [name for name in _layer_names(source.adata) if not _NEVER_GUESSED.search(name)]
     inspected = [first, *(_inspect(source, name, wanted) for name in [*slots, RAW])]
     candidates = [found for found in inspected if found is not None]
     counts = [{Values.WHOLE}, {Values.FRACTIONAL}]
-    normalised = [{Values.LOGGED, Values.DEPTH_NORMALISED, Values.DOUBTFUL}]
-    preferences = {"counts": counts, "either": counts + normalised, "normalised": normalised + counts[1:]}[wanted]
+    normalized = [{Values.LOGGED, Values.DEPTH_NORMALIZED, Values.DOUBTFUL}]
+    preferences = {"counts": counts, "either": counts + normalized, "normalised": normalized + counts[1:]}[wanted]
     for acceptable in preferences:
         matching = [found for found in candidates if found.values in acceptable]
         if matching:

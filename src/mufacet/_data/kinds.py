@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from .._core.cells import Kind
+from mufacet._data.chunk import Kind
 
 KINDS: tuple[Kind, ...] = ("rna", "atac", "adt", "other")
 

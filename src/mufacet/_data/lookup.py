@@ -9,8 +9,8 @@ from anndata import AnnData
 from mudata import MuData
 from scipy.sparse import issparse
 
-from .. import _keys
-from .log import listing
+from mufacet import _keys
+from mufacet._runtime.log import listing
 
 Data: TypeAlias = MuData | AnnData
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from .kinds import is_unrelated, plain_peak_names
-from .log import listing, logger
-from .lookup import Data
-from .schema import Features, Schema, feature_ids
-from .sources import Modalities, Source, find_sources, is_unnamed, named_sources, report_unused
+from mufacet._data.kinds import is_unrelated, plain_peak_names
+from mufacet._data.lookup import Data
+from mufacet._data.schema import Features, Schema, feature_ids
+from mufacet._data.sources import Modalities, Source, find_sources, is_unnamed, named_sources, report_unused
+from mufacet._runtime.log import listing, logger
 
 MIN_COVERAGE = 1 / 3
 

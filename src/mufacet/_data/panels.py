@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .log import logger
-from .scan import Scan
-from .schema import Features
+from mufacet._data.scan import Scan
+from mufacet._data.schema import Features
+from mufacet._runtime.log import logger
 
 # An antibody that is zero throughout a batch was left out of its panel if this many cells should have shown it.
 _EXPECTED_CELLS = 10

@@ -1,4 +1,4 @@
-"""From a MuData or AnnData, as training data or as a query, to a study."""
+"""From a MuData or AnnData, as training data or as a query, to a data set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .assay import Assay, Place, scan_values, streamed_modalities
-from .barcodes import pair_cells
-from .counts import Found, Layer, Wanted, check_same_scale, find_counts, slot_of, slots_named
-from .design import Columns, Design
-from .log import listing, logger
-from .lookup import Data, as_list
-from .matching import match_modalities
-from .panels import measured_features, panels_of
-from .scan import Scan
-from .schema import Features, Schema, feature_ids
-from .sources import Modalities, Source, choose_sources
-from .study import Study
+from mufacet._data.barcodes import pair_cells
+from mufacet._data.counts import Found, Layer, Wanted, check_same_scale, find_counts, slot_of, slots_named
+from mufacet._data.covariates import Covariates, CovariateSchema
+from mufacet._data.dataset import Dataset
+from mufacet._data.lookup import Data, as_list
+from mufacet._data.matching import match_modalities
+from mufacet._data.modality import Modality, Place, scan_values, streamed_modalities
+from mufacet._data.panels import measured_features, panels_of
+from mufacet._data.scan import Scan
+from mufacet._data.schema import Features, Schema, feature_ids
+from mufacet._data.sources import Modalities, Source, choose_sources
+from mufacet._runtime.log import listing, logger
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Input:
     known: Features | None = None
 
 
-def read_study(
+def read_dataset(
     data: Data,
     *,
     modalities: Modalities = None,
@@ -40,11 +40,11 @@ def read_study(
     continuous_covariate_keys: str | Sequence[str] | None = None,
     require_counts: bool = True,
     copy: bool = True,
-) -> Study:
+) -> Dataset:
     """Check and align training data, leaving the object as it is.
 
     Without ``require_counts``, normalised values serve where there are no counts, and modalities may be of any kind.
-    Without ``copy``, a large matrix in memory is read where it is: the study must not outlive the user's call.
+    Without ``copy``, a large matrix in memory is read where it is: the data set must not outlive the user's call.
     """
     if batch_key is not None and not isinstance(batch_key, str):
         raise TypeError("batch_key is the name of one column. Pass further ones in categorical_covariate_keys.")
@@ -54,7 +54,7 @@ def read_study(
     inputs = {s.name: _Input(s, find_counts(s, slots[s.name], wanted), np.arange(len(s.columns))) for s in sources}
     cells, rows = _cells_in_order(data, inputs)
     categorical = [*as_list(batch_key), *as_list(categorical_covariate_keys)]
-    columns = Columns.read(data, cells, categorical, as_list(continuous_covariate_keys))
+    columns = Covariates.read(data, cells, categorical, as_list(continuous_covariate_keys))
     preferred = {source.name: _preferred(source) for source in sources}
     batch = _batch(columns, batch_key, len(cells))
 
@@ -77,7 +77,7 @@ def read_study(
             logged=None if found.values.are_counts else found.logged,
         )
     kept = _cells_with_counts(assays)
-    schema = Schema(features, Design.fit(columns.take(kept)), batch_key)
+    schema = Schema(features, CovariateSchema.fit(columns.take(kept)), batch_key)
     return _assemble(data, schema, inputs, assays, columns, cells, kept)
 
 
@@ -89,7 +89,7 @@ def read_query(
     layer: Layer = None,
     batch_key: str | None = None,
     copy: bool = True,
-) -> Study:
+) -> Dataset:
     """Check other data and align it to the modalities, features and covariates of the training data."""
     if batch_key is not None and schema.batch_key is None:
         raise ValueError(
@@ -113,7 +113,7 @@ def read_query(
 
     read = _read_assays(inputs, rows, _batch(columns, schema.batch_key, len(cells)), copy)
     assays = {
-        name: read[name][0] if name in read else Assay.absent(len(cells), len(features.names))
+        name: read[name][0] if name in read else Modality.absent(len(cells), len(features.names))
         for name, features in schema.features.items()
     }
     return _assemble(data, schema, inputs, assays, columns, cells, _cells_with_counts(assays))
@@ -127,7 +127,7 @@ def _cells_in_order(data: Data, inputs: dict[str, _Input]) -> tuple[np.ndarray, 
     return cells, {name: paired[entry.source.name][cells] for name, entry in inputs.items()}
 
 
-def _batch(columns: Columns, batch_key: str | None, n_cells: int) -> pd.Categorical:
+def _batch(columns: Covariates, batch_key: str | None, n_cells: int) -> pd.Categorical:
     return (
         pd.Categorical.from_codes(np.zeros(n_cells, int), [""]) if batch_key is None else columns.categorical[batch_key]
     )
@@ -135,7 +135,7 @@ def _batch(columns: Columns, batch_key: str | None, n_cells: int) -> pd.Categori
 
 def _read_assays(
     inputs: dict[str, _Input], rows: dict[str, np.ndarray], batch: pd.Categorical, copy: bool
-) -> dict[str, tuple[Assay, Scan, np.ndarray]]:
+) -> dict[str, tuple[Modality, Scan, np.ndarray]]:
     """Give each modality with its tallies and the features that each batch measured."""
     readers = {name: entry.found.reader.select(entry.columns) for name, entry in inputs.items()}
     streamed = streamed_modalities(readers, rows, copy)
@@ -149,11 +149,11 @@ def _read_assays(
         measured = measured_features(scan, list(batch.categories), entry.known)
         columns = np.where(stored, source.columns[entry.columns], -1)
         place = Place(source.holder, entry.found.slot, rows[name], columns, source.columns)
-        read[name] = Assay(values, place, *panels_of(scan, measured), scan.has_nan), scan, measured
+        read[name] = Modality(values, place, *panels_of(scan, measured), scan.has_nan), scan, measured
     return read
 
 
-def _cells_with_counts(assays: dict[str, Assay]) -> np.ndarray:
+def _cells_with_counts(assays: dict[str, Modality]) -> np.ndarray:
     kept = np.flatnonzero(np.any([assay.panel >= 0 for assay in assays.values()], axis=0))
     if not len(kept):
         raise ValueError(f"No cell has any counts in the features of {listing(assays)}. Pass raw counts.")
@@ -164,11 +164,11 @@ def _assemble(
     data: Data,
     schema: Schema,
     inputs: dict[str, _Input],
-    assays: dict[str, Assay],
-    columns: Columns,
+    assays: dict[str, Modality],
+    columns: Covariates,
     cells: np.ndarray,
     kept: np.ndarray,
-) -> Study:
+) -> Dataset:
     if len(kept) < len(cells):
         assays = {name: assay.take(kept) for name, assay in assays.items()}
     if len(kept) < data.n_obs:
@@ -181,7 +181,7 @@ def _assemble(
     sources = [entry.source for entry in inputs.values()]
     axes = {s.holder: (s.adata.obs_names.copy(deep=True), s.adata.var_names.copy(deep=True)) for s in sources}
     encoded = schema.design.encode(columns.take(kept), len(kept))
-    return Study(schema, assays, *encoded, data.obs_names.copy(deep=True), cells[kept], axes)
+    return Dataset(schema, assays, *encoded, data.obs_names.copy(deep=True), cells[kept], axes)
 
 
 def _preferred(source: Source) -> np.ndarray | None:

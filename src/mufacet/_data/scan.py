@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from .matrices import entry_rows
+from mufacet._io.matrices import entry_rows
 
 # Roughly this many cells estimate how often each gene or peak is detected.
 _DETECTION_CELLS = 2_000

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from .._core.cells import Kind
-from .design import Design
-from .kinds import resolve_name
-from .log import listing
+from mufacet._data.chunk import Kind
+from mufacet._data.covariates import CovariateSchema
+from mufacet._data.kinds import resolve_name
+from mufacet._runtime.log import listing
 
 _ID_COLUMNS = ("gene_ids", "gene_id", "ensembl_id", "feature_id")
 
@@ -65,7 +65,7 @@ class Schema:
     """The modalities and covariates of the training data."""
 
     features: dict[str, Features]
-    design: Design
+    design: CovariateSchema
     batch_key: str | None
 
     @property
@@ -94,7 +94,7 @@ class Schema:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """Rebuild from the saved form."""
         features = {name: Features.from_json(entry) for name, entry in saved["features"].items()}
-        return cls(features, Design(**saved["design"]), saved["batch_key"])
+        return cls(features, CovariateSchema(**saved["design"]), saved["batch_key"])
 
 
 def feature_ids(var: pd.DataFrame) -> pd.Index | None:

@@ -9,10 +9,10 @@ import pandas as pd
 from anndata import AnnData
 from mudata import MuData
 
-from .._core.cells import Kind
-from .kinds import KINDS, feature_type_column, is_unrelated, kind_named, kind_suggested, resolve_name
-from .log import listing, logger
-from .lookup import Data, as_list, in_memory
+from mufacet._data.chunk import Kind
+from mufacet._data.kinds import KINDS, feature_type_column, is_unrelated, kind_named, kind_suggested, resolve_name
+from mufacet._data.lookup import Data, as_list, in_memory
+from mufacet._runtime.log import listing, logger
 
 Modalities: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 

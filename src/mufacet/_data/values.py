@@ -6,7 +6,7 @@ from enum import Enum
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from .matrices import entry_rows
+from mufacet._io.matrices import entry_rows
 
 # Logarithms of counts stay below this, while the counts of well-detected features go far above it.
 LARGEST_LOGARITHM = 20
@@ -20,7 +20,7 @@ class Values(Enum):
     WHOLE = "counts"
     FRACTIONAL = "fractional counts"
     DOUBTFUL = "values that look normalised"
-    DEPTH_NORMALISED = "values normalised to one total"
+    DEPTH_NORMALIZED = "values normalised to one total"
     LOGGED = "log-normalised values"
     NEGATIVE = "negative values, as after scaling"
 
@@ -46,7 +46,7 @@ def classify(cells: csr_matrix) -> Values:
         return Values.LOGGED
     totals = np.asarray(cells.sum(axis=1)).ravel()
     if len(totals) > 2 and totals.std() < 1e-3 * totals.mean():
-        return Values.DEPTH_NORMALISED
+        return Values.DEPTH_NORMALIZED
     if _whole(cells.data).mean() > 0.5:
         return Values.FRACTIONAL
     # Sparse counts are mostly ones and twos.

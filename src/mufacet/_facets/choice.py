@@ -7,12 +7,12 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from .._core.clustering import cut
-from .crossing import CrossingSearch, combined, compact, fit_jointly, n_levels
-from .evidence import consistency, crossing_score, depth_share, held_out_gaps, independence, strength
-from .main_facet import main_facet
-from .mixture import fit_mixture, on_grid
-from .splits import CLEAN
+from mufacet._cluster.cut import cut
+from mufacet._facets.crossing import CrossingSearch, combined, compact, fit_jointly, n_levels
+from mufacet._facets.evidence import consistency, crossing_score, depth_share, held_out_gaps, independence, strength
+from mufacet._facets.main_facet import main_facet
+from mufacet._facets.mixture import fit_mixture, on_grid
+from mufacet._facets.splits import CLEAN
 
 MAX_DEPTH_SHARE = 0.5
 MAX_COMBINATIONS = 1024

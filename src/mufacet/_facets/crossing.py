@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.kmeans import group_means, kmeans
-from .evidence import gaps
-from .mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
-from .splits import SMALL_BACKGROUND, Split, best_split
+from mufacet._facets.evidence import gaps
+from mufacet._facets.mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
+from mufacet._facets.splits import SMALL_BACKGROUND, Split, best_split
+from mufacet._linalg.kmeans import group_means, kmeans
 
 _MAX_FACETS = 4
 _MAX_COMBINATIONS = 48
@@ -103,8 +103,8 @@ class CrossingSearch:
             return labels
         residual = self.residual(others)
         if n_levels(labels) > k:
-            centres = group_means(residual, labels, n_levels(labels))[0]
-            labels = compact(kmeans(centres[labels], k, seed=self.seed)[1])
+            centers = group_means(residual, labels, n_levels(labels))[0]
+            labels = compact(kmeans(centers[labels], k, seed=self.seed)[1])
         for new_level in range(n_levels(labels), k):
             levels = [level for level in range(new_level) if (labels == level).sum() >= 2 * SMALL_BACKGROUND]
             splits = {level: best_split(residual[labels == level], self.n_starts // 2, self.seed) for level in levels}

@@ -7,7 +7,7 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.stats import binom
 from torch import Tensor
 
-from .mixture import Mixture, fit_mixture, labels_of, marginal
+from mufacet._facets.mixture import Mixture, fit_mixture, labels_of, marginal
 
 _MIN_DEPTH = 0.4
 MAX_PVALUE = 1e-4

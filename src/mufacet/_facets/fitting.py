@@ -8,23 +8,23 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .._core.devices import matmul_precision, row_blocks
-from .._core.kmeans import group_means, kmeans
-from .choice import MAX_COMBINATIONS, choose_counted, choose_freely
-from .crossing import DEPENDENCE, CrossingSearch, fit_jointly
-from .given import pool_given
-from .heads import BANK_CELLS, LOSS_NAMES, Heads, train_heads
-from .mixture import Mixture, fit_mixture, marginal, only
-from .report import evidence_table
-from .shapes import Shapes
-from .starts import principal_axes
+from mufacet._facets.choice import MAX_COMBINATIONS, choose_counted, choose_freely
+from mufacet._facets.crossing import DEPENDENCE, CrossingSearch, fit_jointly
+from mufacet._facets.given import pool_given
+from mufacet._facets.heads import BANK_CELLS, LOSS_NAMES, Heads, train_heads
+from mufacet._facets.mixture import Mixture, fit_mixture, marginal, only
+from mufacet._facets.report import evidence_table
+from mufacet._facets.shapes import Shapes
+from mufacet._facets.starts import principal_axes
+from mufacet._linalg.kmeans import group_means, kmeans
+from mufacet._runtime.devices import matmul_precision, row_blocks
 
 _MAX_DIMENSIONS = 50
 _FIT_CELLS = 20_000
 
 
 @dataclass(frozen=True)
-class Settings:
+class FacetOptions:
     """The options of ``tl.alternative_clusterings`` that the mathematics needs."""
 
     n_clusters: list[int] | None
@@ -60,17 +60,17 @@ class Facets:
 class _Fit:
     mixture: Mixture
     axes: list[int]
-    stratum_centres: Tensor
+    stratum_centers: Tensor
     heads: Heads
     shapes: list[Shapes]
 
 
 @torch.no_grad()
 @matmul_precision("highest")
-def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: Settings) -> Facets:
+def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: FacetOptions) -> Facets:
     """Find the facets of cells that are in random order; ``depths`` describes the first ``n_search_cells`` of them."""
     few, seed = settings.n_search_cells, settings.seed
-    points = _standardised(points, few, seed)
+    points = _standardized(points, few, seed)
     total_variance = float(points[:few].var(0).sum())
     strata = torch.zeros(len(points), dtype=torch.long, device=points.device)
     if given:
@@ -97,13 +97,13 @@ def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: S
     )
     memberships = [marginal(probabilities, axis)[0].T for axis in order]
     # The heads see no trace of the given labels.
-    centres = group_means(points[:many], strata[:many], start.shape[-1])[0]
-    inputs = points[:many] - centres[strata[:many]]
+    centers = group_means(points[:many], strata[:many], start.shape[-1])[0]
+    inputs = points[:many] - centers[strata[:many]]
     heads = Heads(inputs[:few], [membership[:few] for membership in memberships])
     weights = (settings.redundancy_weight, settings.clustering_weight)
     history = train_heads(heads, inputs, settings.n_steps, weights, seed)
     shapes = [Shapes.fit(*pair) for pair in zip(heads(inputs), memberships, strict=True)]
-    placed = _place_all(points, strata, _Fit(mixture, order, centres, heads, shapes))
+    placed = _place_all(points, strata, _Fit(mixture, order, centers, heads, shapes))
     facets = [
         _numbered(labels, confidence, subspace, k)
         for (labels, confidence, subspace), k in zip(placed, settings.n_clusters or [1] * len(order), strict=True)
@@ -113,14 +113,14 @@ def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: S
     return Facets(facets, evidence, set_aside, pd.DataFrame(history.numpy(force=True), columns=list(LOSS_NAMES)))
 
 
-def _standardised(points: Tensor, n_sample: int, seed: int) -> Tensor:
+def _standardized(points: Tensor, n_sample: int, seed: int) -> Tensor:
     """Centre, keep the leading principal axes, and scale so that the variance within fine clusters is about 1."""
     points = points - points[:n_sample].mean(0)
     points /= points[:n_sample].abs().max()
     sample = points[:n_sample]
     axes = principal_axes(sample)[1][:, :_MAX_DIMENSIONS]
-    centres, labels = kmeans(sample @ axes, max(1, min(20, len(sample) // 10)), seed=seed)
-    within = (sample @ axes - centres[labels]).square().mean()
+    centers, labels = kmeans(sample @ axes, max(1, min(20, len(sample) // 10)), seed=seed)
+    within = (sample @ axes - centers[labels]).square().mean()
     # Where clusters are single points, the floor keeps the covariance within reach of float32.
     return points @ (axes / torch.maximum(within, 5e-3 * (sample @ axes).square().mean()).sqrt())
 
@@ -140,7 +140,7 @@ def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[list[np.ndarra
     blocks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in fit.axes]
     for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(fit.mixture.shape))):
         on_grid, _ = fit.mixture.posterior(points[rows], only(strata[rows], fit.mixture.shape[-1]))
-        subspaces = fit.heads(points[rows] - fit.stratum_centres[strata[rows]])
+        subspaces = fit.heads(points[rows] - fit.stratum_centers[strata[rows]])
         for kept, axis, shapes, subspace in zip(blocks, fit.axes, fit.shapes, subspaces, strict=True):
             best = shapes.probabilities(subspace, marginal(on_grid, axis)[0].T).max(1)
             kept.append((best.indices, best.values, subspace))

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._core.kmeans import group_means, kmeans, nearest_centre
-from .crossing import combined, compact, n_levels
-from .mixture import RIDGE
+from mufacet._facets.crossing import combined, compact, n_levels
+from mufacet._facets.mixture import RIDGE
+from mufacet._linalg.kmeans import group_means, kmeans, nearest_center
 
 _SWEEPS = 5
 _MAX_GROUPS = 8
@@ -28,13 +28,13 @@ def pool_given(points: Tensor, given: list[Tensor], max_groups: int, n_sample: i
     combinations = combined(points, given)
     offsets, _ = group_means(points - residual, combinations, n_levels(combinations))
     sampled = combinations[:n_sample]
-    centres, _ = kmeans(offsets[sampled], min(max_groups, _MAX_GROUPS), seed=seed)
-    nearest = nearest_centre(offsets, centres)
+    centers, _ = kmeans(offsets[sampled], min(max_groups, _MAX_GROUPS), seed=seed)
+    nearest = nearest_center(offsets, centers)
     # Every group must have cells in the sample, also where rounding decides between two equal centres.
     used = nearest[sampled].unique()
-    groups = nearest_centre(offsets, centres[used])
+    groups = nearest_center(offsets, centers[used])
     groups[sampled] = compact(nearest[sampled])
-    return residual.add_(centres[used][groups[combinations]]), groups[combinations]
+    return residual.add_(centers[used][groups[combinations]]), groups[combinations]
 
 
 def _completed(points: Tensor, labels: Tensor) -> Tensor:
@@ -47,6 +47,6 @@ def _completed(points: Tensor, labels: Tensor) -> Tensor:
     scatter = points[known] - means[codes]
     covariance = scatter.T @ scatter / len(codes) + RIDGE * torch.eye(points.shape[1], device=points.device)
     whitening = torch.linalg.cholesky(torch.linalg.inv(covariance))
-    completed = nearest_centre(points @ whitening, means @ whitening)
+    completed = nearest_center(points @ whitening, means @ whitening)
     completed[known] = codes
     return completed

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._core.mixture import floored_softmax
-from .losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
+from mufacet._facets.losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
+from mufacet._linalg.functional import floored_softmax
 
 BANK_CELLS = 128
 LOSS_NAMES = ("reconstruction", "redundancy", "clustering")
@@ -53,8 +53,8 @@ class Head(nn.Module):
         axes = subspace_axes(points, membership)
         self.projections = nn.Parameter(torch.cat([axes] * 3, 1))
         with torch.no_grad():
-            centres = membership.T @ self(points, bank) / (membership.sum(0)[:, None] + 1e-3)
-        self.centres = nn.Parameter(centres)
+            centers = membership.T @ self(points, bank) / (membership.sum(0)[:, None] + 1e-3)
+        self.centers = nn.Parameter(centers)
 
     def forward(self, points: Tensor, bank: Tensor) -> Tensor:
         """Place cells in the subspace."""
@@ -84,7 +84,7 @@ class Heads(nn.Module):
     def losses(self, points: Tensor) -> Tensor:
         """Give the three terms of equation 25, unweighted, in the order of ``LOSS_NAMES``."""
         subspaces = self(points)
-        assignments = map(soft_assignment, subspaces, (head.get_parameter("centres") for head in self.heads))
+        assignments = map(soft_assignment, subspaces, (head.get_parameter("centers") for head in self.heads))
         return torch.stack(
             [
                 reconstruction_loss(points, torch.cat(subspaces, 1) @ self.decoder),

@@ -7,12 +7,12 @@ from numbers import Integral
 import numpy as np
 import pandas as pd
 
-from .._data.barcodes import pair_cells
-from .._data.counts import find_counts
-from .._data.log import logger
-from .._data.lookup import Data, obs_column
-from .._data.sources import find_sources
-from .choice import MAX_COMBINATIONS
+from mufacet._data.barcodes import pair_cells
+from mufacet._data.counts import find_counts
+from mufacet._data.lookup import Data, obs_column
+from mufacet._data.sources import find_sources
+from mufacet._facets.choice import MAX_COMBINATIONS
+from mufacet._runtime.log import logger
 
 MIN_CELLS = 20
 MAX_CLUSTERS = 100
@@ -46,18 +46,18 @@ def checked_numbers(n_clusters: int | Sequence[int] | None, n_cells: int) -> lis
 def given_codes(data: Data, column: str) -> np.ndarray:
     """Give the codes of a column's labels in sorted order, with -1 where there is none."""
     values = obs_column(data, column)
-    labelled = values.notna().to_numpy()
-    if not labelled.any():
+    labeled = values.notna().to_numpy()
+    if not labeled.any():
         raise ValueError(f"obs[{column!r}] has only missing values. Label some cells, or leave it out of `given`.")
     codes, levels = pd.factorize(values)
     fractional = pd.api.types.is_float_dtype(values) and (np.asarray(levels, dtype=float) % 1 != 0).any()
-    if len(levels) > max(1, labelled.sum() // 2) or (fractional and len(levels) > MAX_CLUSTERS):
+    if len(levels) > max(1, labeled.sum() // 2) or (fractional and len(levels) > MAX_CLUSTERS):
         raise ValueError(
-            f"obs[{column!r}] has {len(levels):,} distinct values in {labelled.sum():,} cells, but `given` takes "
+            f"obs[{column!r}] has {len(levels):,} distinct values in {labeled.sum():,} cells, but `given` takes "
             "labels that cells share. Bin a continuous column first, for example with pandas.qcut."
         )
     rank = np.argsort(np.argsort(np.asarray(levels, dtype=str), kind="stable"))
-    return np.where(labelled, rank[codes], -1)
+    return np.where(labeled, rank[codes], -1)
 
 
 def shuffled_rows(names: pd.Index, points: np.ndarray, seed: int) -> np.ndarray:

@@ -23,9 +23,9 @@ def redundancy_loss(heads: list[Tensor]) -> Tensor:
     return sum((alignment(*pair) for pair in combinations(heads, 2)), heads[0].new_zeros(()))
 
 
-def soft_assignment(head: Tensor, centres: Tensor) -> Tensor:
+def soft_assignment(head: Tensor, centers: Tensor) -> Tensor:
     """Equation 22: Student-t probabilities of each cell's cluster."""
-    squared = head.square().sum(1, keepdim=True) - 2 * head @ centres.T + centres.square().sum(1)
+    squared = head.square().sum(1, keepdim=True) - 2 * head @ centers.T + centers.square().sum(1)
     kernel = 1 / (1 + squared.clamp_min(0))
     return kernel / kernel.sum(1, keepdim=True)
 

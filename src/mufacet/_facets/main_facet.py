@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._core.clustering import cut
-from .._core.devices import row_blocks
-from .._core.kmeans import group_means, kmeans
-from .crossing import combined, compact, n_levels, remove_facets
-from .evidence import held_out_gaps
-from .mixture import fit_mixture, labels_of, on_grid, only
+from mufacet._cluster.cut import cut
+from mufacet._facets.crossing import combined, compact, n_levels, remove_facets
+from mufacet._facets.evidence import held_out_gaps
+from mufacet._facets.mixture import fit_mixture, labels_of, on_grid, only
+from mufacet._linalg.kmeans import group_means, kmeans
+from mufacet._runtime.devices import row_blocks
 
 _TRIAL_MERGES = 4
 # Among more clusters than this, widths differ too much for one covariance, and the graph's cut is better alone.
@@ -89,11 +89,11 @@ def _merges(points: Tensor, labels: Tensor, strata: Tensor, count: int) -> Tenso
     """Give the labels after each of the merges that cost the least likelihood, by an estimate from the means."""
     k = n_levels(labels)
     mixture, _ = fit_mixture(points, on_grid([labels, strata], (k, n_levels(strata))), n_iter=1, interaction=0.0)
-    centres = mixture.means[0, :, 0] @ torch.linalg.cholesky(mixture.precision[0])
+    centers = mixture.means[0, :, 0] @ torch.linalg.cholesky(mixture.precision[0])
     shares = group_means(points, labels, k)[1] / len(points)
     first, second = torch.triu_indices(k, k, 1, device=points.device)
     a, b = shares[first], shares[second]
-    spread = a * b / (a + b) * (centres[first] - centres[second]).square().sum(1)
+    spread = a * b / (a + b) * (centers[first] - centers[second]).square().sum(1)
     entropy = torch.special.entr(a) + torch.special.entr(b) - torch.special.entr(a + b)
     pairs = (spread.log1p() / 2 - entropy).argsort(stable=True)[:count]
     merged = torch.where(labels == second[pairs, None], first[pairs, None], labels)

@@ -72,15 +72,15 @@ class Mixture:
 
     def effects(self, axes: Sequence[int]) -> Tensor:
         """Give, on the grid, how far its levels on ``axes`` move a cell from the mean of cells otherwise like it."""
-        centres = self.means
+        centers = self.means
         for axis in axes:
             shares = (
                 marginal(self.counts[..., None], axis)
                 .div(self.counts.sum())
                 .reshape(-1, *[1] * (len(self.shape) - axis))
             )
-            centres = (shares * centres).sum(axis + 1, keepdim=True)
-        return self.means - centres
+            centers = (shares * centers).sum(axis + 1, keepdim=True)
+        return self.means - centers
 
 
 def marginal(probabilities: Tensor, axis: int) -> Tensor:

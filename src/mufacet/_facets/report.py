@@ -6,10 +6,19 @@ import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 from torch import Tensor
 
-from .choice import MAX_DEPTH_SHARE
-from .crossing import combined
-from .evidence import MAX_PVALUE, Gap, consistency, depth_share, gaps, independence, refit_on_halves, strength
-from .mixture import Mixture, labels_of, only
+from mufacet._facets.choice import MAX_DEPTH_SHARE
+from mufacet._facets.crossing import combined
+from mufacet._facets.evidence import (
+    MAX_PVALUE,
+    Gap,
+    consistency,
+    depth_share,
+    gaps,
+    independence,
+    refit_on_halves,
+    strength,
+)
+from mufacet._facets.mixture import Mixture, labels_of, only
 
 COLUMNS = ["n_clusters", "strength", "stability", "gap", "pvalue", "consistency", "independence", "depth_share"]
 _SPLITS = 3

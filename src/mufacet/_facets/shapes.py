@@ -20,7 +20,7 @@ class Shapes:
     """
 
     log_shares: Tensor
-    centres: Tensor
+    centers: Tensor
     variances: Tensor
 
     @classmethod
@@ -29,18 +29,18 @@ class Shapes:
         # Among many clusters, further sweeps let the widest one gather every other's outliers.
         for _ in range(_SWEEPS if membership.shape[1] <= _FEW_CLUSTERS else 1):
             sizes = membership.sum(0)[:, None] + 1e-3
-            centres = membership.T @ subspace / sizes
-            scatter = (membership.T @ subspace.square() - sizes * centres.square()).clamp_min(0)
+            centers = membership.T @ subspace / sizes
+            scatter = (membership.T @ subspace.square() - sizes * centers.square()).clamp_min(0)
             pooled = scatter.sum(0) / len(subspace)
             variances = (scatter + _CELLS_FOR_WIDTH * pooled) / (sizes + _CELLS_FOR_WIDTH) + _MIN_VARIANCE
-            shapes = cls((sizes[:, 0] / len(subspace)).log(), centres, variances)
+            shapes = cls((sizes[:, 0] / len(subspace)).log(), centers, variances)
             membership = shapes.logits(subspace).softmax(1)
         return shapes
 
     def logits(self, subspace: Tensor) -> Tensor:
         """Give each cell's log-probability of each cluster, up to a constant."""
-        constant = self.log_shares - (self.centres.square() / self.variances + self.variances.log()).sum(1) / 2
-        return subspace @ (self.centres / self.variances).T - subspace.square() @ (0.5 / self.variances).T + constant
+        constant = self.log_shares - (self.centers.square() / self.variances + self.variances.log()).sum(1) / 2
+        return subspace @ (self.centers / self.variances).T - subspace.square() @ (0.5 / self.variances).T + constant
 
     def probabilities(self, subspace: Tensor, membership: Tensor) -> Tensor:
         """Pool with the mixture's ``membership``, which knows the other facets but is never taken as certain."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.kmeans import kmeans
-from .evidence import certainty, consistency, crossing_score, held_out_gaps, independence, strength
-from .mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
-from .starts import split_starts
+from mufacet._facets.evidence import certainty, consistency, crossing_score, held_out_gaps, independence, strength
+from mufacet._facets.mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
+from mufacet._facets.starts import split_starts
+from mufacet._linalg.kmeans import kmeans
 
 # A small background has no clusters to spare for the treated cells of one type, so the split must explain them.
 # A large one shows whether the two sides really hold the same kinds of cell.

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .._core.kmeans import kmeans
-from .mixture import RIDGE, on_grid, only
+from mufacet._facets.mixture import RIDGE, on_grid, only
+from mufacet._linalg.kmeans import kmeans
 
 _FINE_CLUSTERS = (8, 20)
 
@@ -19,12 +19,12 @@ def split_starts(points: Tensor, n_starts: int, n_background: int, seed: int) ->
     share = max(1, n_starts // 8)
     filters, shifts = [], []
     for number, k in enumerate(_FINE_CLUSTERS):
-        centres, labels = kmeans(points, min(k, len(points) // 2), seed=seed + number, n_iter=8)
-        offsets = _recurring_offsets(centres, torch.bincount(labels, minlength=len(centres)), 2 * share)
+        centers, labels = kmeans(points, min(k, len(points) // 2), seed=seed + number, n_iter=8)
+        offsets = _recurring_offsets(centers, torch.bincount(labels, minlength=len(centers)), 2 * share)
         filters.append(offsets)
         shifts.append(offsets)
         # The coarser clusters are the likelier to leave a weak split whole.
-        rest = points - centres[labels] if number == 0 else points - points.mean(0)
+        rest = points - centers[labels] if number == 0 else points - points.mean(0)
         found = _two_peaked_directions(rest, 2 * share, seed + number)
         filters.append(found[0])
         shifts.append(found[1])
@@ -37,28 +37,28 @@ def _start_labels(points: Tensor, filters: Tensor, shifts: Tensor, n_background:
     positions = filters @ points.T
     flattened = (points - positions[..., None] * shifts[:, None]).mT.contiguous()
     rows = torch.randint(len(points), (len(filters), 1, n_background), generator=torch.Generator().manual_seed(seed))
-    centres = flattened.take_along_dim(rows.to(points.device), 2).mT
+    centers = flattened.take_along_dim(rows.to(points.device), 2).mT
     for _ in range(6):
-        background = (centres @ flattened - centres.square().sum(2, keepdim=True) / 2).max(1).indices
+        background = (centers @ flattened - centers.square().sum(2, keepdim=True) / 2).max(1).indices
         members = only(background, n_background).to(points.dtype)
         weights = members / members.sum(2, keepdim=True).clamp_min(1)
-        centres = weights @ flattened.mT
+        centers = weights @ flattened.mT
     above = positions > (weights @ positions[..., None])[..., 0].gather(1, background)
     return on_grid([background, above.long()], (n_background, 2))
 
 
-def principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:
+def principal_axes(centered: Tensor) -> tuple[Tensor, Tensor]:
     """Give the variances, largest first, and their axes as columns."""
-    variances, axes = torch.linalg.eigh((centred.T @ centred / len(centred)).cpu().double())
-    return variances.flip(0).clamp_min(0).to(centred), axes.flip(1).to(centred)
+    variances, axes = torch.linalg.eigh((centered.T @ centered / len(centered)).cpu().double())
+    return variances.flip(0).clamp_min(0).to(centered), axes.flip(1).to(centered)
 
 
-def _recurring_offsets(centres: Tensor, sizes: Tensor, count: int) -> Tensor:
+def _recurring_offsets(centers: Tensor, sizes: Tensor, count: int) -> Tensor:
     """Pick unlike directions between two centres that most other cells' clusters also have a partner along."""
-    directions = normalize(centres[:, None] - centres[None], dim=-1)
-    first, second = torch.triu_indices(len(centres), len(centres), 1, device=centres.device)
+    directions = normalize(centers[:, None] - centers[None], dim=-1)
+    first, second = torch.triu_indices(len(centers), len(centers), 1, device=centers.device)
     offsets = directions[first, second]
-    support = sizes.to(centres.dtype) @ (directions @ offsets.T).square().amax(1)
+    support = sizes.to(centers.dtype) @ (directions @ offsets.T).square().amax(1)
     remaining, picks = support, []
     for _ in range(count):
         picks.append(offsets[remaining.argmax()])
@@ -66,18 +66,18 @@ def _recurring_offsets(centres: Tensor, sizes: Tensor, count: int) -> Tensor:
     return torch.stack(picks)
 
 
-def _two_peaked_directions(centred: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+def _two_peaked_directions(centered: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
     """Give filters and matching shifts that bring projections nearest to +1 and -1, by projection pursuit.
 
     Half of the runs begin on the leading principal axes and half at random.
     """
-    variances, axes = principal_axes(centred)
+    variances, axes = principal_axes(centered)
     scales = (variances + RIDGE).sqrt()
-    white = centred @ (axes / scales)
+    white = centered @ (axes / scales)
     directions = torch.randn(4 * count, len(scales), generator=torch.Generator().manual_seed(seed))
     leading = min(2 * count, len(scales))
     directions[:leading] = torch.eye(leading, len(scales))
-    directions = normalize(directions.to(centred.device), dim=1)
+    directions = normalize(directions.to(centered.device), dim=1)
     for _ in range(15):
         signs = (2 * directions @ white.T).tanh()
         # Half of FastICA's Newton term: faster than plain ascent, and less drawn to heavy tails than the whole.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._data.lookup import Data, facet_columns, get_result
+from mufacet._data.lookup import Data, facet_columns, get_result
 
 
 def explanation_key(facet_key: str) -> str:

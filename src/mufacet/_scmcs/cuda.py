@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .._core.devices import matmul_precision
-from .shards import Shard
+from mufacet._runtime.devices import matmul_precision
+from mufacet._scmcs.shards import Shard
 
 
 class StepGraph:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from .._core.cells import Cells
-from .._core.design import Design
-from .._core.devices import pick
-from .._core.features import cells_per_feature
-from .._core.likelihoods import BERNOULLI, NEGATIVE_BINOMIAL, SQUARED_ERROR, ZINB
-from .._core.normalization import Normalizer
-from .._core.readout import targets
-from .._core.tiles import deal_features
-from .shards import Observed, exposure
+from mufacet._data.chunk import Chunk
+from mufacet._embedding.design import DesignMatrix
+from mufacet._embedding.features import cells_per_feature
+from mufacet._embedding.normalization import Normalizer
+from mufacet._imputation.readout import targets
+from mufacet._runtime.devices import pick
+from mufacet._scmcs.likelihoods import BERNOULLI, NEGATIVE_BINOMIAL, SQUARED_ERROR, ZINB
+from mufacet._scmcs.shards import Observed, exposure
+from mufacet._scmcs.tiles import deal_features
 
 LIKELIHOODS = {"rna": ZINB, "atac": BERNOULLI, "adt": NEGATIVE_BINOMIAL}
 BLOCK_WIDTH = {"rna": 512, "atac": 1_024, "adt": 512}
@@ -30,8 +30,8 @@ class Decoder(nn.Module):
     def __init__(
         self,
         name: str,
-        cells: Cells,
-        design: Design,
+        cells: Chunk,
+        design: DesignMatrix,
         embedding: Tensor,
         normalizer: Normalizer,
         *,
@@ -49,14 +49,14 @@ class Decoder(nn.Module):
         totals = embedding.new_tensor(matrix.column_sums() + 1e-3)[:, None]
         rates = totals / embedding.new_tensor(cells_per_feature(counts, depth) + 1e-3)[:, None]
         weights = embedding.new_tensor(depth / depth.sum())
-        centre = weights @ embedding
-        centred = embedding - centre
-        covariance = (centred.T * weights) @ centred + 0.01 * torch.eye(len(centre), device=centre.device)
-        slopes = torch.linalg.solve(covariance, (matrix.T @ centred).T).T / (totals + PRIOR_COUNTS)
+        center = weights @ embedding
+        centered = embedding - center
+        covariance = (centered.T * weights) @ centered + 0.01 * torch.eye(len(center), device=center.device)
+        slopes = torch.linalg.solve(covariance, (matrix.T @ centered).T).T / (totals + PRIOR_COUNTS)
         spread = ((slopes @ covariance) * slopes).sum(1, keepdim=True)
         # A marker of a rare type is far from Gaussian, and its slopes would overshoot.
         slopes = slopes / (1 + spread / 4).sqrt()
-        intercepts = rates.log() - (slopes @ centre)[:, None] - 0.5 * spread / (1 + spread / 4)
+        intercepts = rates.log() - (slopes @ center)[:, None] - 0.5 * spread / (1 + spread / 4)
 
         heads = [torch.cat([slopes, intercepts], dim=1)]
         for start in self.likelihood.starts:

@@ -13,21 +13,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .._core.cells import Cells
-from .._core.checks import check_count
-from .._core.clustering import check_n_clusters, cut
-from .._core.devices import matmul_precision, resolve_device
-from .._core.joint import JointReduction
-from .._data.lookup import Data
-from .._data.model import MultiomeModel
-from .._data.options import defaults_of
-from .._data.study import Study
-from .._data.weights import by_modality, modality_shares
-from .module import SCMCSModule
-from .objective import Objective
-from .settings import Settings
-from .trainer import check_trainer_options
-from .training_plan import BATCH_SIZE, CUDA_BATCH_SIZE, Schedule, TrainingPlan
+from mufacet._checks import check_count
+from mufacet._cluster.cut import check_n_clusters, cut
+from mufacet._data.chunk import Chunk
+from mufacet._data.dataset import Dataset
+from mufacet._data.lookup import Data
+from mufacet._embedding.joint import JointSpace
+from mufacet._model.base import MultiomeModel
+from mufacet._model.options import defaults_of
+from mufacet._model.weights import by_modality, modality_shares
+from mufacet._runtime.devices import matmul_precision, resolve_device
+from mufacet._scmcs.module import SCMCSModule
+from mufacet._scmcs.objective import Objective
+from mufacet._scmcs.options import NetworkOptions
+from mufacet._scmcs.trainer import check_trainer_options
+from mufacet._scmcs.training_plan import BATCH_SIZE, CUDA_BATCH_SIZE, TrainingOptions, TrainingPlan
 
 MIN_CELLS = 10
 
@@ -91,21 +91,21 @@ class SCMCS(MultiomeModel):
         random_state: int = 0,
     ) -> None:
         super().__init__(mdata)
-        study = self.study
-        if study.n_cells < MIN_CELLS:
-            raise ValueError(f"Only {study.n_cells} cells have counts, and a model needs at least {MIN_CELLS}.")
-        check_n_clusters(n_clusters, study.n_cells)
+        dataset = self.dataset
+        if dataset.n_cells < MIN_CELLS:
+            raise ValueError(f"Only {dataset.n_cells} cells have counts, and a model needs at least {MIN_CELLS}.")
+        check_n_clusters(n_clusters, dataset.n_cells)
         check_count("random_state", random_state, 0, 2**32 - 1)
-        settings = Settings(
+        settings = NetworkOptions(
             n_latent,
             n_hidden,
             bool(attention),
             discriminator_weight,
             contrastive_weight,
             bool(count_likelihoods),
-            by_modality("individual_weights", individual_weights, study),
-            by_modality("likelihood_weights", likelihood_weights, study),
-            modality_shares(modality_weights, study),
+            by_modality("individual_weights", individual_weights, dataset),
+            by_modality("likelihood_weights", likelihood_weights, dataset),
+            modality_shares(modality_weights, dataset),
         )
         self.init_params_ = {"n_clusters": n_clusters, **asdict(settings), "random_state": int(random_state)}
         self._model_summary_string = f"n_latent: {n_latent}, n_clusters: {n_clusters or 'from the data'}"
@@ -115,7 +115,7 @@ class SCMCS(MultiomeModel):
         self.train_params_: dict[str, Any] = {}
         self.evidence_: pd.DataFrame | None = None
         # The embedding that imputation reads, NaN until a cell is first asked for. All modalities share it.
-        self._signals: WeakKeyDictionary[Study, np.ndarray] = WeakKeyDictionary()
+        self._signals: WeakKeyDictionary[Dataset, np.ndarray] = WeakKeyDictionary()
 
     @matmul_precision("highest")
     def train(
@@ -157,17 +157,19 @@ class SCMCS(MultiomeModel):
             ``sample_size`` cells. Options of steps, validation, checkpoints and precision are refused.
         """
         check_trainer_options("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train))
-        study, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
+        dataset, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
         if device.type == "cuda" and isinstance(devices, list):
             device = torch.device("cuda", devices[0])
         if batch_size is None:
             batch_size = CUDA_BATCH_SIZE if device.type == "cuda" else BATCH_SIZE
-        schedule = Schedule(max_epochs, batch_size, lr, sample_size)
-        cells = study.sample(sample_size, seed, device)
+        schedule = TrainingOptions(max_epochs, batch_size, lr, sample_size)
+        cells = dataset.sample(sample_size, seed, device)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):
             module, points = self._starting_point(cells, device)
-            plan = TrainingPlan(Objective(module, cells, points), module.joint, study, (cells, points), schedule, seed)
+            plan = TrainingPlan(
+                Objective(module, cells, points), module.joint, dataset, (cells, points), schedule, seed
+            )
             trainer = plan.fit(
                 points.device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs}
             )
@@ -185,7 +187,9 @@ class SCMCS(MultiomeModel):
         self.history_ = {name: column.to_frame() for name, column in history.rename_axis("epoch").items()}
         self.train_params_ = {**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted}
         self.module, self.evidence_, self.is_trained_ = module, clusters.evidence, True
-        self._embedded = WeakKeyDictionary({study: embedding.numpy(force=True)} if len(cells) == study.n_cells else {})
+        self._embedded = WeakKeyDictionary(
+            {dataset: embedding.numpy(force=True)} if len(cells) == dataset.n_cells else {}
+        )
         self._signals = WeakKeyDictionary()
         if trainer.interrupted:
             warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=3)
@@ -202,48 +206,48 @@ class SCMCS(MultiomeModel):
         self._require_trained()
         return self.module.joint.modality_weights()
 
-    def _starting_point(self, cells: Cells, device: torch.device) -> tuple[SCMCSModule, Tensor]:
+    def _starting_point(self, cells: Chunk, device: torch.device) -> tuple[SCMCSModule, Tensor]:
         """Give a module to train, which no earlier result refers to, and the cells' positions in its joint space."""
         if self.is_trained_:
             module = deepcopy(self.module).to(device)
             return module, module.joint.transform(cells)
-        settings = {field.name: self.init_params_[field.name] for field in fields(Settings)}
-        joint = JointReduction(self.study.kinds).to(device)
+        settings = {field.name: self.init_params_[field.name] for field in fields(NetworkOptions)}
+        joint = JointSpace(self.dataset.kinds).to(device)
         points = joint.fit_transform(cells, self.init_params_["random_state"], settings["modality_weights"])
-        module = SCMCSModule(self.study.kinds, joint.widths, settings).to(device)
+        module = SCMCSModule(self.dataset.kinds, joint.widths, settings).to(device)
         module.joint = joint
         module.fusion.start_from(points)
         return module, points
 
-    def _joint_for(self, study: Study) -> JointReduction:
-        if not study.has_unseen_levels:
+    def _joint_for(self, dataset: Dataset) -> JointSpace:
+        if not dataset.has_unseen_levels:
             return self.module.joint
-        return self.module.joint.adapted(study.sample(self.train_params_["sample_size"], seed=0))
+        return self.module.joint.adapted(dataset.sample(self.train_params_["sample_size"], seed=0))
 
     @matmul_precision("highest")
-    def _embed(self, study: Study) -> np.ndarray:
-        if study not in self._embedded:
-            joint = self._joint_for(study)
-            embedding = np.empty((study.n_cells, self.module.settings.n_latent), np.float32)
-            for cells in study.chunks(self.train_params_["sample_size"] // 2):
+    def _embed(self, dataset: Dataset) -> np.ndarray:
+        if dataset not in self._embedded:
+            joint = self._joint_for(dataset)
+            embedding = np.empty((dataset.n_cells, self.module.settings.n_latent), np.float32)
+            for cells in dataset.chunks(self.train_params_["sample_size"] // 2):
                 embedding[cells.index] = self.module.embed(joint.transform(cells)).numpy(force=True)
-            self._embedded[study] = embedding
-        return self._embedded[study].copy()
+            self._embedded[dataset] = embedding
+        return self._embedded[dataset].copy()
 
     @matmul_precision("highest")
-    def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _assign(self, dataset: Dataset, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.module.clusters.assign(torch.from_numpy(embedding))
 
     def _estimator(
-        self, study: Study, name: str, features: np.ndarray, library_size: float | None
+        self, dataset: Dataset, name: str, features: np.ndarray, library_size: float | None
     ) -> Callable[[np.ndarray], np.ndarray]:
-        module, joint = self.module, self._joint_for(study)
-        if study not in self._signals:
-            self._signals[study] = np.full((study.n_cells, module.settings.n_latent), np.nan, np.float32)
-        signal = self._signals[study]
+        module, joint = self.module, self._joint_for(dataset)
+        if dataset not in self._signals:
+            self._signals[dataset] = np.full((dataset.n_cells, module.settings.n_latent), np.nan, np.float32)
+        signal = self._signals[dataset]
 
         def estimate(rows: np.ndarray) -> np.ndarray:
-            cells = study.read(rows)
+            cells = dataset.read(rows)
             if np.isnan(signal[rows]).any():
                 signal[rows] = module.embed_signal(joint.transform(cells)).numpy(force=True)
             embedding = joint.weights.new_tensor(signal[rows])

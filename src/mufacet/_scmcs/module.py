@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.cells import Kind
-from .._core.clustering import ClusterRule
-from .._core.devices import row_blocks
-from .._core.imputer import Imputer
-from .._core.joint import JointReduction
-from .networks import Fusion
-from .settings import Settings
+from mufacet._cluster.cut import ClusterRule
+from mufacet._data.chunk import Kind
+from mufacet._embedding.joint import JointSpace
+from mufacet._imputation.imputer import Imputer
+from mufacet._runtime.devices import row_blocks
+from mufacet._scmcs.networks import Fusion
+from mufacet._scmcs.options import NetworkOptions
 
 BANK_SIZE = 1_024
 
@@ -22,8 +22,8 @@ class SCMCSModule(nn.Module):
 
     def __init__(self, kinds: dict[str, Kind], widths: list[int], settings: dict[str, Any]) -> None:
         super().__init__()
-        self.kinds, self.settings = kinds, Settings(**settings)
-        self.joint = JointReduction(kinds)
+        self.kinds, self.settings = kinds, NetworkOptions(**settings)
+        self.joint = JointSpace(kinds)
         scales = [self.settings.individual_weights.get(name, 1.0) for name in kinds]
         self.fusion = Fusion(widths, scales, self.settings)
         self.clusters = ClusterRule()

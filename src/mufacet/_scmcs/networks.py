@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.fitted import Fitted
-from .._core.mixture import floored_softmax
-from .settings import Settings
+from mufacet._fitted import Fitted
+from mufacet._linalg.functional import floored_softmax
+from mufacet._scmcs.options import NetworkOptions
 
 # The root mean square length of an embedding at the start.
 SPREAD = 4.0
@@ -80,7 +80,7 @@ class Fused(NamedTuple):
 class Fusion(nn.Module):
     """Encoders, attention, the shared perceptron and their sum, with the modality discriminator."""
 
-    def __init__(self, widths: list[int], scales: list[float], settings: Settings) -> None:
+    def __init__(self, widths: list[int], scales: list[float], settings: NetworkOptions) -> None:
         super().__init__()
         n_modalities, n_hidden, n_latent = len(widths), settings.n_hidden, settings.n_latent
         self.widths = widths

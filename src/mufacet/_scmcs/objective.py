@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.basis import design_of
-from .._core.cells import Cells
-from .._core.devices import pick
-from .decoder import Decoder
-from .losses import contrastive_loss, discriminator_loss
-from .module import SCMCSModule
-from .shards import Shard
+from mufacet._data.chunk import Chunk
+from mufacet._imputation.basis import design_of
+from mufacet._runtime.devices import pick
+from mufacet._scmcs.decoder import Decoder
+from mufacet._scmcs.losses import contrastive_loss, discriminator_loss
+from mufacet._scmcs.module import SCMCSModule
+from mufacet._scmcs.shards import Shard
 
 # Noise added in training, as a share of the standard deviation of the noise that a component already holds.
 NOISE = 0.5
@@ -31,7 +31,7 @@ def in_turn(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor]) -> l
 class Objective(nn.Module):
     """The network under training, with the decoders that only training needs."""
 
-    def __init__(self, module: SCMCSModule, cells: Cells, points: Tensor) -> None:
+    def __init__(self, module: SCMCSModule, cells: Chunk, points: Tensor) -> None:
         super().__init__()
         settings, joint = module.settings, module.joint
         self.fusion = module.fusion
@@ -40,8 +40,8 @@ class Objective(nn.Module):
         with torch.no_grad():
             embedding = self.fusion.linear(points)
         self.decoders: Any = nn.ModuleList(
-            Decoder(name, cells, design, embedding, reduction.normalizer, count_likelihood=settings.count_likelihoods)
-            for name, reduction in joint.reductions.items()
+            Decoder(name, cells, design, embedding, pca.normalizer, count_likelihood=settings.count_likelihoods)
+            for name, pca in joint.pcas.items()
         )
         weights = {f"reconstruction_{name}": settings.likelihood_weights.get(name, 1.0) for name in joint.names}
         if len(joint.names) > 1:

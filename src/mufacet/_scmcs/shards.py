@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.basis import design_of
-from .._core.cells import Cells, CellSource, Counts
-from .._core.devices import free_gpu_memory
-from .._core.joint import JointReduction
-from .._core.normalization import Normalizer
-from .._core.readout import targets
-from .._core.tiles import Tiles, deal_cells
+from mufacet._data.chunk import CellSource, Chunk, Counts
+from mufacet._embedding.joint import JointSpace
+from mufacet._embedding.normalization import Normalizer
+from mufacet._imputation.basis import design_of
+from mufacet._imputation.readout import targets
+from mufacet._runtime.devices import free_gpu_memory
+from mufacet._scmcs.tiles import Tiles, deal_cells
 
 # Shards are kept for later epochs while their counts, at 8 bytes each, fit in this much of the host or of a free GPU.
 RESIDENT_BYTES = 1.6e9
@@ -64,14 +64,14 @@ class Shard:
 
     @classmethod
     def of(
-        cls, cells: Cells, points: Tensor, joint: JointReduction, blocks: list[np.ndarray], batch_size: int, seed: int
+        cls, cells: Chunk, points: Tensor, joint: JointSpace, blocks: list[np.ndarray], batch_size: int, seed: int
     ) -> Self:
         """Deal the cells, whose positions in the joint space are ``points``."""
         minibatches = deal_cells(len(cells), batch_size, seed)
         design = design_of(cells, points.device)
         observed = [
-            Observed.of(cells.counts[name], reduction.normalizer, minibatches, features)
-            for (name, reduction), features in zip(joint.reductions.items(), blocks, strict=True)
+            Observed.of(cells.counts[name], pca.normalizer, minibatches, features)
+            for (name, pca), features in zip(joint.pcas.items(), blocks, strict=True)
         ]
         return cls(points[minibatches], design.columns[minibatches], design.values[minibatches], observed)
 
@@ -81,7 +81,7 @@ class Shard:
 
 def stream(
     source: CellSource,
-    joint: JointReduction,
+    joint: JointSpace,
     blocks: list[np.ndarray],
     shard_size: int,
     batch_size: int,

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .cuda import StepGraph, side_by_side
-from .objective import Objective, Runner, in_turn
-from .shards import Shard
+from mufacet._scmcs.cuda import StepGraph, side_by_side
+from mufacet._scmcs.objective import Objective, Runner, in_turn
+from mufacet._scmcs.shards import Shard
 
 WARM_UP_SHARE = 0.05
 # From here on, the time saved by fusing the likelihoods is more than compiling them takes.

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import Checkpoint
 from scvi.train import Trainer
 
-from .._data.options import check_known, defaults_of
+from mufacet._model.options import check_known, defaults_of
 
 # Lightning sees a shard of steps as one batch, with no validation and no optimiser, so its other options cannot work.
 APPLICABLE = (

@@ -14,13 +14,13 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from scvi.train import Trainer
 from torch import Tensor
 
-from .._core.cells import Cells, CellSource
-from .._core.checks import check_count, check_weight
-from .._core.joint import JointReduction
-from .objective import Objective
-from .shards import Shard, stream
-from .stepper import Stepper
-from .trainer import run_trainer
+from mufacet._checks import check_count, check_weight
+from mufacet._data.chunk import CellSource, Chunk
+from mufacet._embedding.joint import JointSpace
+from mufacet._scmcs.objective import Objective
+from mufacet._scmcs.shards import Shard, stream
+from mufacet._scmcs.stepper import Stepper
+from mufacet._scmcs.trainer import run_trainer
 
 MIN_STEPS = 300
 BATCH_SIZE = 256
@@ -31,7 +31,7 @@ SECONDS_BETWEEN_SHOWINGS = 0.2
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TrainingOptions:
     """The arguments of :meth:`mufacet.SCMCS.train` that shape the result."""
 
     max_epochs: int | None
@@ -66,10 +66,10 @@ class TrainingPlan(LightningModule):
     def __init__(
         self,
         objective: Objective,
-        joint: JointReduction,
+        joint: JointSpace,
         source: CellSource,
-        sample: tuple[Cells, Tensor],
-        schedule: Schedule,
+        sample: tuple[Chunk, Tensor],
+        schedule: TrainingOptions,
         seed: int,
     ) -> None:
         super().__init__()

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mufacet._core.sparse import SparseMatrix
+from mufacet._linalg.sparse import SparseMatrix
 
 Index = slice | Tensor
 
 
 @dataclass(frozen=True)
 class Block:
-    """One modality's part of the data, with ``panel`` and ``panels`` as in :class:`~mufacet._core.cells.Counts`."""
+    """One modality's part of the data, with ``panel`` and ``panels`` as in :class:`~mufacet._data.chunk.Counts`."""
 
     matrix: SparseMatrix
     panel: np.ndarray
@@ -31,7 +31,7 @@ class Block:
 class Coverage:
     """The block of ``cells[i]`` and ``features[j]`` was measured where ``measured[i, j]`` is 1.
 
-    The groups of features depend only on the modalities' panels, so all chunks of a study share them.
+    The groups of features depend only on the modalities' panels, so all chunks of a data set share them.
     """
 
     cells: list[Index]

@@ -5,7 +5,7 @@ import torch
 from scipy.sparse import csr_matrix, diags
 from torch import Tensor
 
-from mufacet._core.sparse import place
+from mufacet._linalg.sparse import place
 from mufacet._scmnmf.target import inner
 
 

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from mufacet._core.devices import matmul_precision, resolve_device
 from mufacet._data.counts import Layer
+from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
-from mufacet._data.model import MultiomeModel
 from mufacet._data.sources import Modalities
-from mufacet._data.study import Study
-from mufacet._data.weights import by_modality, modality_shares
+from mufacet._model.base import MultiomeModel
+from mufacet._model.weights import by_modality, modality_shares
+from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._scmnmf import streaming, training
 from mufacet._scmnmf.module import Factorization
-from mufacet._scmnmf.options import Options, Schedule
+from mufacet._scmnmf.options import ObjectiveOptions, SolverOptions
 from mufacet._scmnmf.preparation import Preparation
-from mufacet._scmnmf.ranks import Ranks
+from mufacet._scmnmf.processes import Processes
 from mufacet._scmnmf.results import factor_names
 
 
@@ -84,18 +84,18 @@ class SCMNMF(MultiomeModel):
         random_state: int = 0,
     ) -> None:
         super().__init__(mdata)
-        options = Options(
+        options = ObjectiveOptions(
             n_clusters=n_clusters,
             n_factors=n_factors,
-            modality_weights=modality_shares(modality_weights, self.study),
-            loading_sparsity=by_modality("loading_sparsity", loading_sparsity, self.study),
+            modality_weights=modality_shares(modality_weights, self.dataset),
+            loading_sparsity=by_modality("loading_sparsity", loading_sparsity, self.dataset),
             score_sparsity=score_sparsity,
             cluster_weight=cluster_weight,
             graph_weight=graph_weight,
             n_neighbors=n_neighbors,
             random_state=random_state,
         )
-        options.check_fits(self.study, self.study.n_cells)
+        options.check_fits(self.dataset, self.dataset.n_cells)
         self.init_params_ = asdict(options)
         self._model_summary_string = f"n_factors: {n_factors}, n_clusters: {n_clusters or 'from the data'}"
 
@@ -142,19 +142,19 @@ class SCMNMF(MultiomeModel):
         progress_bar
             Whether to show progress.
         """
-        study, device = self._begin_training(), resolve_device(accelerator)
-        options = Options(**self.init_params_)
-        schedule = Schedule(max_iter, tol, n_restarts, sample_size, n_passes, progress_bar)
-        options.check_fits(study, min(sample_size, study.n_cells))
+        dataset, device = self._begin_training(), resolve_device(accelerator)
+        options = ObjectiveOptions(**self.init_params_)
+        schedule = SolverOptions(max_iter, tol, n_restarts, sample_size, n_passes, progress_bar)
+        options.check_fits(dataset, min(sample_size, dataset.n_cells))
         params = {name: value for name, value in asdict(schedule).items() if name != "progress_bar"}
-        ranks = Ranks.joined((study.fingerprint, self.init_params_, params)) if distributed else Ranks()
-        module = Factorization(study.kinds, study.is_counts, options.n_neighbors).to(device)
-        report = training.train(module, study, options, schedule, ranks)
+        processes = Processes.joined((dataset.fingerprint, self.init_params_, params)) if distributed else Processes()
+        module = Factorization(dataset.kinds, dataset.is_counts, options.n_neighbors).to(device)
+        report = training.train(module, dataset, options, schedule, processes)
 
         self.module, self.train_params_, self.evidence_ = module, params, report.evidence
         self.history_ = {name: column.to_frame() for name, column in pd.DataFrame(report.sweeps).items()}
         self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
-        self._embedded = WeakKeyDictionary({} if report.fitted is None else {study: report.fitted})
+        self._embedded = WeakKeyDictionary({} if report.fitted is None else {dataset: report.fitted})
         self.is_trained_ = True
 
     @property
@@ -208,37 +208,37 @@ class SCMNMF(MultiomeModel):
     ) -> pd.DataFrame:
         """Give B, cells by clusters, for the cells that :meth:`get_latent_representation` takes. Rows sum to one."""
         self._require_trained()
-        study = self._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        return pd.DataFrame(self._membership(study), index=study.user_names, columns=self._cluster_names())
+        dataset = self._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        return pd.DataFrame(self._membership(dataset), index=dataset.user_names, columns=self._cluster_names())
 
     def _estimator(
-        self, study: Study, name: str, features: np.ndarray, library_size: float | None
+        self, dataset: Dataset, name: str, features: np.ndarray, library_size: float | None
     ) -> Callable[[np.ndarray], np.ndarray]:
-        module, preparation, scores = self.module, self._preparation_for(study), self._solve(study)[0]
-        return lambda rows: module.estimate(name, preparation, study.read(rows), scores[rows], features, library_size)
+        module, preparation, scores = self.module, self._preparation_for(dataset), self._solve(dataset)[0]
+        return lambda rows: module.estimate(name, preparation, dataset.read(rows), scores[rows], features, library_size)
 
-    def _membership(self, study: Study) -> np.ndarray:
+    def _membership(self, dataset: Dataset) -> np.ndarray:
         """Give B in the user's order. A cell with no counts belongs to all clusters alike."""
-        return study.to_user_order(self._solve(study)[1].numpy(), fill=1 / self.n_clusters)
+        return dataset.to_user_order(self._solve(dataset)[1].numpy(), fill=1 / self.n_clusters)
 
-    def _embed(self, study: Study) -> np.ndarray:
-        return self._solve(study)[0].numpy().copy()
+    def _embed(self, dataset: Dataset) -> np.ndarray:
+        return self._solve(dataset)[0].numpy().copy()
 
-    def _assign(self, study: Study, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        confidence, codes = self._solve(study)[1].max(1)
+    def _assign(self, dataset: Dataset, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        confidence, codes = self._solve(dataset)[1].max(1)
         return codes.numpy(), confidence.clamp(max=1).numpy()
 
     @matmul_precision("highest")
-    def _solve(self, study: Study) -> tuple[Tensor, Tensor]:
+    def _solve(self, dataset: Dataset) -> tuple[Tensor, Tensor]:
         """Give W and B, which one solve finds together."""
-        if study not in self._embedded:
-            self._embedded[study] = streaming.embed(self.module, self._preparation_for(study), study, Ranks())
-        return self._embedded[study]
+        if dataset not in self._embedded:
+            self._embedded[dataset] = streaming.embed(self.module, self._preparation_for(dataset), dataset, Processes())
+        return self._embedded[dataset]
 
-    def _preparation_for(self, study: Study) -> Preparation:
-        if not study.has_unseen_levels:
+    def _preparation_for(self, dataset: Dataset) -> Preparation:
+        if not dataset.has_unseen_levels:
             return self.module.preparation
-        return self.module.preparation.adapted(study.sample(self.train_params_["sample_size"], seed=0))
+        return self.module.preparation.adapted(dataset.sample(self.train_params_["sample_size"], seed=0))
 
     def _cluster_names(self) -> list[str]:
         return [str(cluster) for cluster in range(self.n_clusters)]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mufacet._core.cells import Cells, Kind
-from mufacet._core.fitted import Fitted
-from mufacet._core.imputer import Imputer
-from mufacet._core.neighbors import Search
+from mufacet._data.chunk import Chunk, Kind
+from mufacet._fitted import Fitted
+from mufacet._imputation.imputer import Imputer
+from mufacet._linalg.neighbors import NeighborIndex
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.projection import Prior, project
@@ -45,7 +45,7 @@ class Factorization(Fitted):
         self.names, self.n_neighbors = list(kinds), n_neighbors
         self.preparation = Preparation(kinds)
         self.imputer = Imputer(kinds, is_counts)
-        self._deferred: tuple[Cells, Tensor, int] | None = None
+        self._deferred: tuple[Chunk, Tensor, int] | None = None
         self.register_state_dict_pre_hook(_complete_state)
 
     @property
@@ -53,7 +53,7 @@ class Factorization(Fitted):
         """The weights of the objective."""
         return Penalties(self.loading_penalty, *self.weights.tolist())
 
-    def prior(self, points: Tensor, search: Search) -> Prior:
+    def prior(self, points: Tensor, search: NeighborIndex) -> Prior:
         """Look up the memberships of the reference cells round some positions in the joint space."""
         return Prior.from_reference(points, search, self.reference_membership, self.n_neighbors)
 
@@ -61,7 +61,7 @@ class Factorization(Fitted):
         """Find the scores and memberships of a target's cells."""
         return project(target, self.loadings, self.profiles, prior, self.penalties)
 
-    def defer_readouts(self, cells: Cells, scores: Tensor, seed: int) -> None:
+    def defer_readouts(self, cells: Chunk, scores: Tensor, seed: int) -> None:
         """Keep the reference cells and their rows of W, from which to learn the readouts when they are first needed.
 
         They take a quarter of the time of a fit, and most users never ask for an estimate.
@@ -82,7 +82,7 @@ class Factorization(Fitted):
         self,
         name: str,
         preparation: Preparation,
-        cells: Cells,
+        cells: Chunk,
         scores: Tensor,
         features: np.ndarray,
         library_size: float | None,

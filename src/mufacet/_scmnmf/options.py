@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from mufacet._core.checks import check_count, check_weight
-from mufacet._core.clustering import check_n_clusters
-from mufacet._data import limits
-from mufacet._data.study import Study
+from mufacet._checks import check_count, check_weight
+from mufacet._cluster.cut import check_n_clusters
+from mufacet._data.dataset import Dataset
+from mufacet._runtime import limits
 
 # The most dense arrays with a row a factor or cluster that are alive at once, counted generously.
 N_COPIES = 12
@@ -23,7 +23,7 @@ def check_rank(n_factors: int, n_cells: int, n_features: int) -> None:
 
 
 @dataclass(frozen=True)
-class Options:
+class ObjectiveOptions:
     """What is fitted. :class:`~mufacet.SCMNMF` describes each field; mappings list every modality, in order."""
 
     n_clusters: int | None
@@ -43,21 +43,21 @@ class Options:
         for name in ("score_sparsity", "cluster_weight", "graph_weight"):
             check_weight(name, getattr(self, name))
 
-    def check_fits(self, study: Study, n_held: int) -> None:
-        """Refuse a model that the study, with ``n_held`` of its cells in memory, or this machine cannot carry."""
-        n_features = sum(map(len, study.var_names.values()))
+    def check_fits(self, dataset: Dataset, n_held: int) -> None:
+        """Refuse a model that the data set, with ``n_held`` of its cells in memory, or this machine cannot carry."""
+        n_features = sum(map(len, dataset.var_names.values()))
         check_rank(self.n_factors, n_held, n_features)
         check_n_clusters(self.n_clusters, n_held)
         width = self.n_factors + (self.n_clusters or 0)
         limits.require_memory(
-            4 * width * (N_COPIES * (n_held + n_features + width) + 3 * study.n_cells),
-            f"Fitting {self.n_factors:,} factors to {study.n_cells:,} cells and {n_features:,} features",
+            4 * width * (N_COPIES * (n_held + n_features + width) + 3 * dataset.n_cells),
+            f"Fitting {self.n_factors:,} factors to {dataset.n_cells:,} cells and {n_features:,} features",
             "Lower n_factors, n_clusters or sample_size.",
         )
 
 
 @dataclass(frozen=True)
-class Schedule:
+class SolverOptions:
     """How it is fitted. :meth:`mufacet.SCMNMF.train` describes each field."""
 
     max_iter: int

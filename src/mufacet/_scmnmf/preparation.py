@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mufacet._core.cells import Cells, Kind
-from mufacet._core.fitted import Fitted
-from mufacet._core.joint import JointReduction
-from mufacet._core.sparse import SparseMatrix
+from mufacet._data.chunk import Chunk, Kind
+from mufacet._embedding.joint import JointSpace
+from mufacet._fitted import Fitted
+from mufacet._linalg.sparse import SparseMatrix
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.target import Completed, Target
 
@@ -27,67 +27,65 @@ class Preparation(Fitted):
     that space over to the features: a cell's batch effect, and a guess at what it did not measure.
     """
 
-    centre: Tensor
+    center: Tensor
     decoder: Tensor
 
     def __init__(self, kinds: dict[str, Kind]) -> None:
-        super().__init__("centre", "decoder")
-        self.joint = JointReduction(kinds)
+        super().__init__("center", "decoder")
+        self.joint = JointSpace(kinds)
 
     @property
     def features(self) -> dict[str, Tensor]:
         """The positions of the features that are factorised, among all of each modality's."""
-        return {name: reduction.normalizer.features for name, reduction in self.joint.reductions.items()}
+        return {name: pca.normalizer.features for name, pca in self.joint.pcas.items()}
 
     @property
     def scales(self) -> Tensor:
         """The number by which each modality's normalised values are multiplied."""
-        signal = torch.stack([reduction.variances.sum() for reduction in self.joint.reductions.values()])
+        signal = torch.stack([pca.variances.sum() for pca in self.joint.pcas.values()])
         shares = signal.new_tensor(list(self.joint.modality_weights().values()))
-        level = torch.stack([reduction.mean.square().sum() for reduction in self.joint.reductions.values()])
+        level = torch.stack([pca.mean.square().sum() for pca in self.joint.pcas.values()])
         # A modality that varies by rounding alone has no scale, and is left out.
         return torch.where(signal > 1e-10 + 1e-9 * level, (shares / signal).sqrt(), 0)
 
     @property
     def noise(self) -> Tensor:
         """The standard deviation of the noise in each modality's part of the target."""
-        return self.scales * torch.stack([reduction.noise for reduction in self.joint.reductions.values()]).sqrt()
+        return self.scales * torch.stack([pca.noise for pca in self.joint.pcas.values()]).sqrt()
 
     def per_feature(self, by_modality: Tensor) -> Tensor:
         """Repeat one number a modality for each of its features in the target."""
         return torch.cat([x.expand(len(kept)) for x, kept in zip(by_modality, self.features.values(), strict=True)])
 
     def fit_transform(
-        self, cells: Cells, seed: int, shares: dict[str, float] | None = None
+        self, cells: Chunk, seed: int, shares: dict[str, float] | None = None
     ) -> tuple[Completed, Tensor]:
         """Learn from some cells and transform them; ``shares`` overrides those found from the data."""
-        values = {
-            name: part.normalizer.fit_transform(cells.counts[name]) for name, part in self.joint.reductions.items()
-        }
+        values = {name: part.normalizer.fit_transform(cells.counts[name]) for name, part in self.joint.pcas.items()}
         points = self.joint.fit_uncorrected(cells, seed, shares, values)
         target, offsets = self._uncorrected_target(cells, values), self.joint.offsets(points, cells)
-        self.centre = (points - offsets).mean(0)
+        self.center = (points - offsets).mean(0)
         basis = torch.cat([target.ones, points.T])
         ridge = DECODER_RIDGE * len(points) * basis.var(1, correction=0)
         self.decoder = target.regress(basis, ridge)
         return self._corrected(target, points, offsets, cells)
 
-    def transform(self, cells: Cells) -> tuple[Completed, Tensor]:
+    def transform(self, cells: Chunk) -> tuple[Completed, Tensor]:
         """Give the cells' data and their :meth:`positions`."""
-        values = {name: part.normalizer.transform(cells.counts[name]) for name, part in self.joint.reductions.items()}
+        values = {name: part.normalizer.transform(cells.counts[name]) for name, part in self.joint.pcas.items()}
         points = self.joint.uncorrected(cells, values)
         target = self._uncorrected_target(cells, values)
         return self._corrected(target, points, self.joint.offsets(points, cells), cells)
 
-    def positions(self, cells: Cells) -> Tensor:
+    def positions(self, cells: Chunk) -> Tensor:
         """Give the cells' unit vectors in the corrected joint space."""
-        return normalize(self.joint.transform(cells) - self.centre)
+        return normalize(self.joint.transform(cells) - self.center)
 
-    def adapted(self, cells: Cells) -> Self:
+    def adapted(self, cells: Chunk) -> Self:
         """Give a copy that has also learned the effects of these cells' unseen batches."""
         return deepcopy(self, {id(self.joint): self.joint.adapted(cells)})
 
-    def _uncorrected_target(self, cells: Cells, normalized: dict[str, SparseMatrix]) -> Target:
+    def _uncorrected_target(self, cells: Chunk, normalized: dict[str, SparseMatrix]) -> Target:
         blocks = []
         for (name, features), scale in zip(self.features.items(), self.scales.tolist(), strict=True):
             counts = cells.counts[name]
@@ -95,10 +93,10 @@ class Preparation(Fitted):
             blocks.append(Block(normalized[name].scaled(scale), counts.panel, panels))
         return Target(blocks)
 
-    def _corrected(self, target: Target, points: Tensor, offsets: Tensor, cells: Cells) -> tuple[Completed, Tensor]:
+    def _corrected(self, target: Target, points: Tensor, offsets: Tensor, cells: Chunk) -> tuple[Completed, Tensor]:
         if cells.n_levels or cells.covariates.size:
             target.offsets, target.decoder = offsets.T.contiguous(), self.decoder[1:]
         corrected = points - offsets
         return Completed(target, torch.cat([target.ones, corrected.T]), self.decoder), normalize(
-            corrected - self.centre
+            corrected - self.center
         )

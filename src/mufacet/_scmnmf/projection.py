@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from mufacet._core.neighbors import Search
+from mufacet._linalg.neighbors import NeighborIndex
 from mufacet._scmnmf.blocks import MembershipBlock, ScoreBlock
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.target import Completed, Target
@@ -27,7 +27,7 @@ class Prior:
     known: Tensor
 
     @classmethod
-    def from_reference(cls, points: Tensor, search: Search, membership: Tensor, n_neighbors: int) -> Self:
+    def from_reference(cls, points: Tensor, search: NeighborIndex, membership: Tensor, n_neighbors: int) -> Self:
         """Join cells to their nearest reference cells. A cell that is itself in the reference keeps its membership."""
         neighbors, _ = search.neighbors(points, n_neighbors)
         nearest = neighbors[:, 0]

@@ -36,7 +36,7 @@ def agreement(reference: Tensor, runs: list[Tensor]) -> Tensor:
 
 def consensus(runs: list[Tensor]) -> Tensor:
     """Give the entrywise median of the matched loadings, in which a factor found by few runs has no say."""
-    centre = max(runs, key=lambda run: float(agreement(run, runs).mean()))
+    center = max(runs, key=lambda run: float(agreement(run, runs).mean()))
     for _ in range(2):
-        centre = normalize(torch.stack([match(centre, run)[0] for run in runs]).median(0).values + TINY)
-    return centre
+        center = normalize(torch.stack([match(center, run)[0] for run in runs]).median(0).values + TINY)
+    return center

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mufacet._data.kinds import resolve_name
-from mufacet._data.log import listing
 from mufacet._data.lookup import Data, as_list, get_result
 from mufacet._data.sources import find_sources
+from mufacet._runtime.log import listing
 from mufacet._scmnmf.informative import RULES
 
 Wanted = int | str | Sequence[int | str]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mufacet._core.reduction import orthonormal
+from mufacet._embedding.pca import orthonormal
 from mufacet._scmnmf.target import Completed
 from mufacet._scmnmf.updates import TINY, descend_rows
 

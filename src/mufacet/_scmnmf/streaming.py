@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mufacet._core.cells import Cells
-from mufacet._core.neighbors import Search
-from mufacet._data.study import Study
+from mufacet._data.chunk import Chunk
+from mufacet._data.dataset import Dataset
+from mufacet._linalg.neighbors import NeighborIndex
 from mufacet._scmnmf.blocks import update_shared
 from mufacet._scmnmf.coverage import Index
 from mufacet._scmnmf.module import Factorization
 from mufacet._scmnmf.objective import Sums, objective_terms
 from mufacet._scmnmf.preparation import Preparation
-from mufacet._scmnmf.ranks import Ranks
+from mufacet._scmnmf.processes import Processes
 from mufacet._scmnmf.target import inner
 
 CHUNK_VALUES = 2**24
@@ -25,19 +25,19 @@ CHUNK_CELLS = (1_024, 16_384)
 N_SHARED_PASSES = 20
 
 
-def own_chunks(study: Study, ranks: Ranks) -> Iterator[Cells]:
+def own_chunks(dataset: Dataset, processes: Processes) -> Iterator[Chunk]:
     """Read this process's share of the cells, in chunks of bounded memory and at least one for every process."""
-    values_per_cell = sum(features.detection.sum() for features in study.schema.features.values())
+    values_per_cell = sum(features.detection.sum() for features in dataset.schema.features.values())
     size = int(np.clip(CHUNK_VALUES / values_per_cell, *CHUNK_CELLS))
-    return study.chunks(min(size, study.n_cells // ranks.size), shard=(ranks.rank, ranks.size))
+    return dataset.chunks(min(size, dataset.n_cells // processes.size), shard=(processes.rank, processes.size))
 
 
-def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float]:
+def refine(module: Factorization, dataset: Dataset, processes: Processes) -> dict[str, float]:
     """Solve for every cell's W and B, then for H and F from their sums, and give the terms of the objective."""
     groups: list[Index] = []
-    search = Search(module.reference)
+    search = NeighborIndex(module.reference)
 
-    def summarize(cells: Cells) -> Sums:
+    def summarize(cells: Chunk) -> Sums:
         data, points = module.preparation.transform(cells)
         target = data.target
         groups[:] = target.coverage.features
@@ -46,8 +46,8 @@ def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float
         gap = factors.membership - prior.membership
         return Sums.of(target, factors.scores, factors.membership, inner(gap, gap))
 
-    own = reduce(add, map(summarize, own_chunks(study, ranks)))
-    sums = Sums(**{name: ranks.add_up(part, module.loadings.device) for name, part in vars(own).items()})
+    own = reduce(add, map(summarize, own_chunks(dataset, processes)))
+    sums = Sums(**{name: processes.add_up(part, module.loadings.device) for name, part in vars(own).items()})
     penalties = module.penalties
     module.loadings, module.profiles = update_shared(
         sums, module.loadings, module.profiles, groups, penalties, N_SHARED_PASSES
@@ -55,13 +55,15 @@ def refine(module: Factorization, study: Study, ranks: Ranks) -> dict[str, float
     return objective_terms(sums, module.loadings, module.profiles, groups, penalties)
 
 
-def embed(module: Factorization, preparation: Preparation, study: Study, ranks: Ranks) -> tuple[Tensor, Tensor]:
-    """Give W and B of all cells, on the host, in the study's order and in every process."""
-    scores = torch.zeros(study.n_cells, len(module.loadings))
-    membership = torch.zeros(study.n_cells, len(module.profiles))
-    search = Search(module.reference)
-    for cells in own_chunks(study, ranks):
+def embed(
+    module: Factorization, preparation: Preparation, dataset: Dataset, processes: Processes
+) -> tuple[Tensor, Tensor]:
+    """Give W and B of all cells, on the host, in the data set's order and in every process."""
+    scores = torch.zeros(dataset.n_cells, len(module.loadings))
+    membership = torch.zeros(dataset.n_cells, len(module.profiles))
+    search = NeighborIndex(module.reference)
+    for cells in own_chunks(dataset, processes):
         data, points = preparation.transform(cells)
         factors = module.project(data, module.prior(points, search))
         scores[cells.index], membership[cells.index] = factors.scores.T.cpu(), factors.membership.cpu()
-    return ranks.add_up(scores, module.loadings.device), ranks.add_up(membership, module.loadings.device)
+    return processes.add_up(scores, module.loadings.device), processes.add_up(membership, module.loadings.device)

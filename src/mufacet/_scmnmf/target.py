@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mufacet._core.readout import solve_ridge
+from mufacet._imputation.readout import solve_ridge
 from mufacet._scmnmf.coverage import Block, Coverage
 
 

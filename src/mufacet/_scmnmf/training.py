@@ -13,19 +13,19 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from tqdm.auto import tqdm
 
-from mufacet._core.clustering import cut
-from mufacet._core.kmeans import group_means
-from mufacet._core.neighbors import neighbor_graph
-from mufacet._data.log import logger
-from mufacet._data.study import Study
+from mufacet._cluster.cut import cut
+from mufacet._data.dataset import Dataset
+from mufacet._linalg.kmeans import group_means
+from mufacet._linalg.neighbors import neighbor_graph
+from mufacet._runtime.log import logger
 from mufacet._scmnmf import streaming
 from mufacet._scmnmf.blocks import ScoreBlock
 from mufacet._scmnmf.graph import Graph, choose_anchors
 from mufacet._scmnmf.module import Factorization
 from mufacet._scmnmf.objective import Factors
-from mufacet._scmnmf.options import Options, Schedule, check_rank
+from mufacet._scmnmf.options import ObjectiveOptions, SolverOptions, check_rank
+from mufacet._scmnmf.processes import Processes
 from mufacet._scmnmf.projection import Prior
-from mufacet._scmnmf.ranks import Ranks
 from mufacet._scmnmf.restarts import RIDGE, agreement, consensus, restart
 from mufacet._scmnmf.solver import descend
 from mufacet._scmnmf.start import start_factors
@@ -45,29 +45,31 @@ class Report:
     fitted: tuple[Tensor, Tensor] | None = None
 
 
-def train(module: Factorization, study: Study, options: Options, schedule: Schedule, ranks: Ranks) -> Report:
+def train(
+    module: Factorization, dataset: Dataset, options: ObjectiveOptions, schedule: SolverOptions, processes: Processes
+) -> Report:
     """Fit a module. Once the first sweep is done, an interrupt only cuts training short."""
     report, fit = Report(), None
-    if ranks.rank == 0:
-        fit = SampleFit(module, study, options, schedule)
+    if processes.rank == 0:
+        fit = SampleFit(module, dataset, options, schedule)
         report.evidence = fit.evidence
-    is_sampled = study.n_cells > schedule.sample_size
-    with _interruptible(report, ranks):
+    is_sampled = dataset.n_cells > schedule.sample_size
+    with _interruptible(report, processes):
         if fit:
             fit.solve(report.sweeps)
         if is_sampled:
-            ranks.copy_first(module)
+            processes.copy_first(module)
             for _ in tqdm(range(schedule.n_passes), "Passes", disable=not (fit and schedule.progress_bar), leave=False):
-                report.passes.append(_per_cell(streaming.refine(module, study, ranks), study.n_cells))
+                report.passes.append(_per_cell(streaming.refine(module, dataset, processes), dataset.n_cells))
     if fit:
         report.fitted = fit.finish()
-    ranks.copy_first(module)
-    report = ranks.from_first(report)
+    processes.copy_first(module)
+    report = processes.from_first(report)
     if is_sampled:
         report.fitted = None
         if not report.interrupted:
-            with _interruptible(report, ranks):
-                report.fitted = streaming.embed(module, module.preparation, study, ranks)
+            with _interruptible(report, processes):
+                report.fitted = streaming.embed(module, module.preparation, dataset, processes)
     membership = module.reference_membership.cpu() if report.fitted is None else report.fitted[1]
     sizes, order = membership.argmax(1).bincount(minlength=membership.shape[1]).sort(descending=True, stable=True)
     module.cluster_sizes = sizes.to(module.profiles.device)
@@ -78,12 +80,12 @@ def train(module: Factorization, study: Study, options: Options, schedule: Sched
 
 
 @contextmanager
-def _interruptible(report: Report, ranks: Ranks) -> Iterator[None]:
+def _interruptible(report: Report, processes: Processes) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
         # Before the first sweep there is no model, and other processes would wait for this one for ever.
-        if not report.sweeps or ranks.size > 1:
+        if not report.sweeps or processes.size > 1:
             raise
         report.interrupted = True
         logger.warning("Training was interrupted after %d sweeps. The model is usable as it is.", len(report.sweeps))
@@ -92,10 +94,12 @@ def _interruptible(report: Report, ranks: Ranks) -> Iterator[None]:
 class SampleFit:
     """The fit to the cells in memory, which become the module's reference. Building it finds the start."""
 
-    def __init__(self, module: Factorization, study: Study, options: Options, schedule: Schedule) -> None:
+    def __init__(
+        self, module: Factorization, dataset: Dataset, options: ObjectiveOptions, schedule: SolverOptions
+    ) -> None:
         self.module, self.options, self.schedule = module, options, schedule
         seed = int(options.random_state)
-        self.cells = study.sample(schedule.sample_size, seed, module.loadings.device)
+        self.cells = dataset.sample(schedule.sample_size, seed, module.loadings.device)
         self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
         self.target = self.data.target
         check_rank(options.n_factors, self.target.n_cells, self.target.n_features)

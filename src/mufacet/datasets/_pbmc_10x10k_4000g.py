@@ -3,7 +3,7 @@ from pathlib import Path
 import pandas as pd
 from mudata import MuData
 
-from ._download import GITHUB, Folder, fetch, paired
+from mufacet.datasets._download import GITHUB, Folder, fetch, paired
 
 _TOTALVI = f"{GITHUB}/YosefLab/totalVI_reproducibility/27d65a9c49182f39df0c4325249bc7dc8e663dd0/data/raw_data/"
 _TOTALVI_HASHES = {

@@ -2,7 +2,7 @@ import pandas as pd
 from mudata import MuData
 from scipy.sparse import hstack, load_npz
 
-from ._download import SCMOMAT, Folder, fetch, paired
+from mufacet.datasets._download import SCMOMAT, Folder, fetch, paired
 
 _HASHES = {
     "PxC1.npz": "79d1e6b50b420e32f0a7da9271e58dff39653c3f8b7047459c90b590086c4c63",

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_matrix, vstack
 
-from .._data.prefetch import read_ahead
-from ._counts import CountModel
+from mufacet._runtime.prefetch import read_ahead
+from mufacet.datasets._counts import CountModel
 
 _CHUNK_CELLS = 10_000
 _MAX_THREADS = 16

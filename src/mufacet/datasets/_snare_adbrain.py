@@ -2,7 +2,7 @@ import pandas as pd
 from mudata import MuData
 from scipy.sparse import load_npz
 
-from ._download import SCMOMAT, Folder, fetch, paired
+from mufacet.datasets._download import SCMOMAT, Folder, fetch, paired
 
 _HASHES = {
     "GxC1.npz": "44e48e6243954feafe0541f33b6b116093ca1ed4a25fc2f3ca146d89d1ab1bab",

@@ -3,7 +3,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from ._overlap import Overlap
+from mufacet.metrics._overlap import Overlap
 
 
 def accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -26,9 +26,9 @@ def accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
     0.8
     """
     overlap = Overlap.of(labels, clusters)
-    labelled = np.arange(len(overlap.label_sizes))
+    labeled = np.arange(len(overlap.label_sizes))
     # A spare cluster for each label lets it go unmatched. Every edge weighs one more than its overlap, as 0 is no edge.
-    ends = np.r_[overlap.label, labelled], np.r_[overlap.cluster, len(overlap.cluster_sizes) + labelled]
-    edges = sparse.csr_matrix((np.r_[overlap.shared + 1, np.ones(len(labelled))], ends))
+    ends = np.r_[overlap.label, labeled], np.r_[overlap.cluster, len(overlap.cluster_sizes) + labeled]
+    edges = sparse.csr_matrix((np.r_[overlap.shared + 1, np.ones(len(labeled))], ends))
     rows, columns = min_weight_full_bipartite_matching(edges, maximize=True)
-    return float((edges[rows, columns].sum() - len(labelled)) / overlap.n_cells)
+    return float((edges[rows, columns].sum() - len(labeled)) / overlap.n_cells)

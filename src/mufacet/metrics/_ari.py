@@ -2,7 +2,7 @@ from math import comb
 
 from numpy.typing import ArrayLike
 
-from ._overlap import Overlap
+from mufacet.metrics._overlap import Overlap
 
 
 def ari(labels: ArrayLike, clusters: ArrayLike) -> float:

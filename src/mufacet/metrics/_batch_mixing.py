@@ -2,7 +2,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.neighbors import NearestNeighbors
 
-from ._inputs import labelled_points, sampled_rows
+from mufacet.metrics._inputs import labeled_points, sampled_rows
 
 
 def batch_mixing(
@@ -42,7 +42,7 @@ def batch_mixing(
     >>> mf.metrics.batch_mixing([[0], [1], [10], [11]], ["a", "a", "b", "b"], n_neighbors=1)
     0.0
     """
-    points, batch, *types = labelled_points(embedding, batches, *([] if labels is None else [labels]))
+    points, batch, *types = labeled_points(embedding, batches, *([] if labels is None else [labels]))
     if not 0 < n_neighbors < len(points):
         raise ValueError(f"`n_neighbors` must be positive and below the {len(points)} cells; got {n_neighbors}.")
     cells = pd.DataFrame({"batch": batch, "type": types[0] if types else 0})

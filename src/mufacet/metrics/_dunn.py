@@ -1,8 +1,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._distances import Distances
-from ._inputs import clustered_sample
+from mufacet.metrics._distances import Distances
+from mufacet.metrics._inputs import clustered_sample
 
 
 def dunn(embedding: ArrayLike, clusters: ArrayLike, *, max_cells: int | None = 20_000, random_state: int = 0) -> float:

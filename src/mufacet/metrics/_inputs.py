@@ -43,7 +43,7 @@ def label_codes(*labellings: ArrayLike) -> list[np.ndarray]:
     return _known(_paired(*labellings))[0]
 
 
-def labelled_points(embedding: ArrayLike, *labellings: ArrayLike) -> list[np.ndarray]:
+def labeled_points(embedding: ArrayLike, *labellings: ArrayLike) -> list[np.ndarray]:
     """Return the points and their label codes, without the cells that lack a label."""
     points, *labels = _paired(embedding, *labellings)
     codes, known = _known(labels)
@@ -64,7 +64,7 @@ def clustered_sample(
     embedding: ArrayLike, clusters: ArrayLike, max_cells: int | None, random_state: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return at most ``max_cells`` points and their codes, for a score that contrasts clusters."""
-    points, codes = labelled_points(embedding, clusters)
+    points, codes = labeled_points(embedding, clusters)
     rows = sampled_rows(len(codes), max_cells, random_state)
     n_clusters = len(np.unique(codes[rows]))
     if not 1 < n_clusters < len(rows):

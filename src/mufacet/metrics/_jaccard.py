@@ -1,6 +1,6 @@
 from numpy.typing import ArrayLike
 
-from ._overlap import Overlap
+from mufacet.metrics._overlap import Overlap
 
 
 def jaccard(labels: ArrayLike, clusters: ArrayLike) -> float:

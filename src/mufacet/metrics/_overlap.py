@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._inputs import label_codes
+from mufacet.metrics._inputs import label_codes
 
 # Overlaps so far from their mean that, together, they have a chance below exp(-_TAIL) are not summed over.
 _TAIL = 40

@@ -1,10 +1,10 @@
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from .. import _keys
-from .._data.lookup import Data, get_result
-from ._canvas import finish, panel
-from ._text import label
+from mufacet import _keys
+from mufacet._data.lookup import Data, get_result
+from mufacet.pl._canvas import finish, panel
+from mufacet.pl._text import label
 
 
 def cluster_stability(

@@ -5,14 +5,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patheffects import withStroke
 
-from .. import _keys
-from .._biology.selection import categories, clustering_keys
-from .._data.lookup import Data
-from ._canvas import finish_panels, panels
-from ._colors import category_colors
-from ._scatter import scatter_categories
-from ._text import label, legend, legend_inches
-from ._view import shared_basis, view
+from mufacet import _keys
+from mufacet._biology.selection import categories, clustering_keys
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._colors import category_colors
+from mufacet.pl._scatter import scatter_categories
+from mufacet.pl._text import label, legend, legend_inches
+from mufacet.pl._view import shared_basis, view
 
 _MAX_LEGEND = 100
 _SHORT_NAME = 3

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ._canvas import fitted_panel
+from mufacet.pl._canvas import fitted_panel
 
 _STEP_INCHES = 0.17
 _MAX_AREA = 110

@@ -3,11 +3,11 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._data.lookup import Data
-from ._canvas import finish
-from ._dots import dot_grid
-from ._stored import rows_of, stored
-from ._text import labels
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish
+from mufacet.pl._dots import dot_grid
+from mufacet.pl._stored import rows_of, stored
+from mufacet.pl._text import labels
 
 _DEFAULT_TERMS = 30
 

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .. import _keys
-from .._biology.selection import categories
-from .._data.lookup import Data, get_embedding, get_result
-from .._facets.stored import explanation_key, stored_facets
-from ._canvas import finish, panels
-from ._colors import MISSING, category_colors
-from ._scatter import scatter_categories
-from ._text import label, labels, legend
+from mufacet import _keys
+from mufacet._biology.selection import categories
+from mufacet._data.lookup import Data, get_embedding, get_result
+from mufacet._facets.stored import explanation_key, stored_facets
+from mufacet.pl._canvas import finish, panels
+from mufacet.pl._colors import MISSING, category_colors
+from mufacet.pl._scatter import scatter_categories
+from mufacet.pl._text import label, labels, legend
 
 _BAR_COLOUR = "#607080"
 _MAX_BARS = 14

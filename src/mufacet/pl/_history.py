@@ -3,12 +3,12 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from .. import _keys
-from .._data.log import listing
-from .._data.lookup import Data, as_list
-from ._canvas import finish_panels, panels
-from ._stored import stored
-from ._text import label, labels
+from mufacet import _keys
+from mufacet._data.lookup import Data, as_list
+from mufacet._runtime.log import listing
+from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._stored import stored
+from mufacet.pl._text import label, labels
 
 
 def history(

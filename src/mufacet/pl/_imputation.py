@@ -3,17 +3,17 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from .. import _keys
-from .._biology.layers import layer_reader, read_blocks, rows_in
-from .._biology.selection import Features, locate
-from .._data.counts import find_counts
-from .._data.lookup import Data
-from .._data.matrices import RowReader
-from .._data.sources import Source, find_sources
-from ._canvas import finish, panels
-from ._scatter import MAX_POINTS, point_size
-from ._text import label
-from ._view import View, shared_basis, view
+from mufacet import _keys
+from mufacet._biology.layers import layer_reader, read_blocks, rows_in
+from mufacet._biology.selection import Features, locate
+from mufacet._data.counts import find_counts
+from mufacet._data.lookup import Data
+from mufacet._data.sources import Source, find_sources
+from mufacet._io.matrices import RowReader
+from mufacet.pl._canvas import finish, panels
+from mufacet.pl._scatter import MAX_POINTS, point_size
+from mufacet.pl._text import label
+from mufacet.pl._view import View, shared_basis, view
 
 _MAX_FEATURES = 30
 _N_BINS = 20

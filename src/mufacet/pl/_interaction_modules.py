@@ -5,11 +5,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from .._data.lookup import Data
-from ._canvas import finish_panels, panels
-from ._colors import palette
-from ._stored import rows_of, stored
-from ._text import inches, labels
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._colors import palette
+from mufacet.pl._stored import rows_of, stored
+from mufacet.pl._text import inches, labels
 
 _DEFAULT_MODULES = 6
 

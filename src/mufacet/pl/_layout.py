@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.sparse import coo_matrix
 
-from .._core.neighbors import neighbor_graph
+from mufacet._linalg.neighbors import neighbor_graph
 
 MAX_CELLS = 15_000
 _N_NEIGHBORS = 14
@@ -24,8 +24,8 @@ def layout(points: np.ndarray, seed: int = 0) -> np.ndarray:
         return np.column_stack([points, rng.normal(size=len(points))])
     if points.shape[1] == 2 or len(points) < 3:
         return points[:, :2]
-    centred = points - points.mean(axis=0)
-    start = centred @ np.linalg.eigh(centred.T @ centred)[1][:, :-3:-1]
+    centered = points - points.mean(axis=0)
+    start = centered @ np.linalg.eigh(centered.T @ centered)[1][:, :-3:-1]
     start = 10 * start / max(np.abs(start).max(), 1e-12) + rng.normal(scale=1e-3, size=start.shape)
     # As complex numbers, both coordinates move in one operation.
     position = (start[:, 0] + 1j * start[:, 1]).astype(np.complex64)

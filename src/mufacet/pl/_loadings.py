@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mufacet import _keys
-from mufacet._core.checks import check_count
+from mufacet._checks import check_count
 from mufacet._data.lookup import Data
 from mufacet._scmnmf.informative import best_features
 from mufacet._scmnmf.results import Wanted, choose_factors, stored_loadings, stored_result, stored_scores

@@ -1,16 +1,16 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._biology.layers import layer_moments
-from .._biology.moments import CELLS, DETECTED, LEVEL, group_moments
-from .._biology.selection import Features, categories, locate
-from .._data.lookup import Data, get_result
-from .._data.reading import read_study
-from .._data.sources import choose_sources
-from ._canvas import finish
-from ._dots import dot_grid
-from ._stored import stored
-from ._text import label, labels
+from mufacet._biology.layers import layer_moments
+from mufacet._biology.moments import CELLS, DETECTED, LEVEL, group_moments
+from mufacet._biology.selection import Features, categories, locate
+from mufacet._data.lookup import Data, get_result
+from mufacet._data.reading import read_dataset
+from mufacet._data.sources import choose_sources
+from mufacet.pl._canvas import finish
+from mufacet.pl._dots import dot_grid
+from mufacet.pl._stored import stored
+from mufacet.pl._text import label, labels
 
 
 def markers(
@@ -79,8 +79,8 @@ def markers(
     counts = params.get("layer")
     counts = {name: slot for name, slot in counts.items() if name in located} if isinstance(counts, dict) else counts
     kinds = {source.name: source.kind for source in sources}
-    study = read_study(data, modalities=kinds, layer=counts, require_counts=False, copy=False)
-    observed = group_moments(study, study.from_user_order(groups.codes), n_groups, located)
+    dataset = read_dataset(data, modalities=kinds, layer=counts, require_counts=False, copy=False)
+    observed = group_moments(dataset, dataset.from_user_order(groups.codes), n_groups, located)
     areas, colors, names, area_key = [], [], [], {}
     for source in sources:
         shown, moments = located[source.name], observed[source.name]

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .. import metrics as known
-from .._data.log import listing
-from .._data.lookup import as_list
-from ._canvas import finish_panels, panels
-from ._colors import palette
-from ._text import inches, label, labels
+from mufacet import metrics as known
+from mufacet._data.lookup import as_list
+from mufacet._runtime.log import listing
+from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._colors import palette
+from mufacet.pl._text import inches, label, labels
 
 
 def metrics(

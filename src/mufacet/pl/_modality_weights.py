@@ -1,10 +1,10 @@
 from matplotlib.axes import Axes
 
-from .. import _keys
-from .._data.lookup import Data
-from ._canvas import finish, panel
-from ._stored import stored
-from ._text import inches, label, labels
+from mufacet import _keys
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish, panel
+from mufacet.pl._stored import stored
+from mufacet.pl._text import inches, label, labels
 
 
 def modality_weights(

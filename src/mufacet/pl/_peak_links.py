@@ -1,10 +1,10 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._data.lookup import Data
-from ._canvas import finish, panel
-from ._stored import rows_of, stored
-from ._text import label
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish, panel
+from mufacet.pl._stored import rows_of, stored
+from mufacet.pl._text import label
 
 
 def peak_links(

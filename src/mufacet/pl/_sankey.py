@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.patheffects import withStroke
 
-from .._biology.selection import categories, clustering_keys
-from .._data.lookup import Data
-from ._canvas import finish, panel
-from ._colors import MISSING, category_colors
-from ._text import inches, label, labels
+from mufacet._biology.selection import categories, clustering_keys
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish, panel
+from mufacet.pl._colors import MISSING, category_colors
+from mufacet.pl._text import inches, label, labels
 
 _MAX_CLUSTERS = 100
 _HALF_WIDTH = 0.02

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 
-from ._colors import MISSING
+from mufacet.pl._colors import MISSING
 
 MAX_POINTS = 50_000
 

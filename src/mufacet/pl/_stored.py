@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from .._biology.tables import match_names
-from .._data.log import listing
-from .._data.lookup import Data, as_list, get_result
+from mufacet._data.lookup import Data, as_list, get_result
+from mufacet._io.tables import match_names
+from mufacet._runtime.log import listing
 
 
 def stored(data: Data, key: str, part: str, call: str | None = None) -> Any:

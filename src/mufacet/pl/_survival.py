@@ -3,10 +3,10 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._data.lookup import Data
-from ._canvas import finish_panels, panels
-from ._stored import rows_of, stored
-from ._text import label
+from mufacet._data.lookup import Data
+from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._stored import rows_of, stored
+from mufacet.pl._text import label
 
 _COLORS = {"low": "#1f77b4", "high": "#d62728"}
 _DEFAULT_GENES = 3

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from .. import _keys
-from .._data.lookup import Data, facet_columns, get_embedding
-from ._scatter import MAX_POINTS, drawn_cells
-from ._text import label
+from mufacet import _keys
+from mufacet._data.lookup import Data, facet_columns, get_embedding
+from mufacet.pl._scatter import MAX_POINTS, drawn_cells
+from mufacet.pl._text import label
 
 
 class View(NamedTuple):
@@ -45,7 +45,7 @@ def view(data: Data, basis: str, codes: np.ndarray, seed: int, among: np.ndarray
     if points.shape[1] == 2 or "umap" in basis:
         rows = among[drawn_cells(codes[among], MAX_POINTS, seed)]
         return View(rows, points[rows, :2], basis)
-    from ._layout import MAX_CELLS, layout  # Imports torch, which a stored UMAP does not need.
+    from mufacet.pl._layout import MAX_CELLS, layout  # Imports torch, which a stored UMAP does not need.
 
     rows = among[drawn_cells(codes[among], MAX_CELLS, seed)]
     return View(rows, layout(points[rows], seed), f"UMAP of {basis}" if points.shape[1] > 2 else basis)

@@ -3,15 +3,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._core import features
-from .._core.checks import check_count
-from .._data.counts import Layer
-from .._data.layers import write_var
-from .._data.log import timed
-from .._data.lookup import Data
-from .._data.reading import read_study
-from .._data.results import check_writable, write_uns
-from .._data.sources import Modalities
+from mufacet._checks import check_count
+from mufacet._data.counts import Layer
+from mufacet._data.lookup import Data
+from mufacet._data.reading import read_dataset
+from mufacet._data.sources import Modalities
+from mufacet._embedding import features
+from mufacet._results.features import write_var
+from mufacet._results.writer import check_writable, write_uns
+from mufacet._runtime.log import timed
 
 SAMPLE_SIZE = 20_000
 
@@ -64,15 +64,15 @@ def select_features(
     """
     check_writable(mdata, key_added)
     with timed("pp.select_features") as written:
-        study = read_study(mdata, modalities=modalities, layer=layer, copy=False)
-        asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(study.kinds, n_top)
-        numbers = {name: features.N_FEATURES[kind] for name, kind in study.kinds.items()}
+        dataset = read_dataset(mdata, modalities=modalities, layer=layer, copy=False)
+        asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(dataset.kinds, n_top)
+        numbers = {name: features.N_FEATURES[kind] for name, kind in dataset.kinds.items()}
         for name, number in asked.items():
             check_count("n_top", number)
-            numbers[study.resolve(name)] = number
-        for name, counts in study.sample(SAMPLE_SIZE, random_state).counts.items():
+            numbers[dataset.resolve(name)] = number
+        for name, counts in dataset.sample(SAMPLE_SIZE, random_state).counts.items():
             selected = np.zeros(counts.matrix.shape[1], dtype=bool)
             selected[features.select_features(replace(counts, preferred=None), numbers[name])] = True
-            written += write_var(mdata, study, name, key_added, selected)
+            written += write_var(mdata, dataset, name, key_added, selected)
         params = {"n_top": numbers, "layer": layer, "random_state": random_state}
         written += write_uns(mdata, key_added, {"params": params})

@@ -10,13 +10,13 @@ from anndata import AnnData
 from mudata import MuData
 
 from mufacet import _keys
-from mufacet._core.devices import resolve_device
-from mufacet._data.log import logger, timed
 from mufacet._data.lookup import as_list, facet_columns, get_embedding
-from mufacet._data.results import check_writable, drop_facets, write_clustering, write_embedding, write_uns
-from mufacet._facets.fitting import Settings, find_facets
+from mufacet._facets.fitting import FacetOptions, find_facets
 from mufacet._facets.inputs import MIN_CELLS, checked_numbers, depth_measures, given_codes, shuffled_rows
 from mufacet._facets.report import doubts, summary
+from mufacet._results.writer import check_writable, drop_facets, write_clustering, write_embedding, write_uns
+from mufacet._runtime.devices import resolve_device
+from mufacet._runtime.log import logger, timed
 
 _MAX_SEARCH_CELLS = 20_000
 
@@ -117,7 +117,7 @@ def alternative_clusterings(
             torch.as_tensor(points[rows], device=device),
             [torch.as_tensor(labels[rows], device=device) for labels in codes],
             torch.as_tensor(depth_measures(mdata, rows[:n_searched]), device=device),
-            Settings(numbers, n_starts, n_searched, n_steps, redundancy_weight, clustering_weight, random_state),
+            FacetOptions(numbers, n_starts, n_searched, n_steps, redundancy_weight, clustering_weight, random_state),
         )
         names = [_keys.facet(key_added, number + 1) for number in range(len(result.facets))]
         evidence = result.evidence.set_axis(names)

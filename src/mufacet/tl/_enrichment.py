@@ -3,12 +3,12 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from .._biology.enrichment import GeneSets, membership, over_representation, read_gene_sets
-from .._biology.results import check_key, store
-from .._biology.selection import Genes, gene_lists, pooled, source_of
-from .._biology.tables import examples, match_names
-from .._data.log import logger, timed
-from .._data.lookup import Data
+from mufacet._biology.enrichment import GeneSets, membership, over_representation, read_gene_sets
+from mufacet._biology.results import check_key, store
+from mufacet._biology.selection import Genes, gene_lists, pooled, source_of
+from mufacet._data.lookup import Data
+from mufacet._io.tables import examples, match_names
+from mufacet._runtime.log import logger, timed
 
 
 def enrichment(

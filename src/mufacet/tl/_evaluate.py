@@ -3,9 +3,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from .. import _keys, metrics
-from .._biology.selection import categories, clustering_keys
-from .._data.lookup import Data, as_list, get_embedding
+from mufacet import _keys, metrics
+from mufacet._biology.selection import categories, clustering_keys
+from mufacet._data.lookup import Data, as_list, get_embedding
 
 _AGREEMENT = ("accuracy", "ari", "nmi", "ami", "jaccard")
 _SEPARATION = ("silhouette", "dunn")

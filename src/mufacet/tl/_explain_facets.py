@@ -10,12 +10,12 @@ from mudata import MuData
 
 from mufacet import _keys, metrics
 from mufacet._data.counts import Layer
-from mufacet._data.log import timed
 from mufacet._data.lookup import Data, as_list, get_embedding, modalities_of, obs_column
-from mufacet._data.results import check_writable, write_uns
 from mufacet._data.sources import Modalities, choose_sources
 from mufacet._facets.association import association
 from mufacet._facets.stored import explanation_key, stored_facets
+from mufacet._results.writer import check_writable, write_uns
+from mufacet._runtime.log import timed
 from mufacet.tl._markers import markers
 
 _MIN_LOG2_FOLD_CHANGE = 0.25

@@ -5,17 +5,17 @@ import pandas as pd
 from anndata import AnnData
 from scipy.sparse import csr_matrix, issparse, vstack
 
-from .._biology.annotation import read_genes
-from .._biology.intervals import overlaps, parse_peaks
-from .._biology.layers import layer_reader, read_blocks, rows_in
-from .._biology.selection import source_of
-from .._biology.tables import Table, examples, match_names
-from .._data.counts import find_counts
-from .._data.limits import require_memory
-from .._data.log import logger, timed
-from .._data.lookup import Data, as_list, in_memory
-from .._data.matrices import BYTES_PER_VALUE, RowReader
-from .._data.results import storable
+from mufacet._biology.intervals import overlaps, parse_peaks
+from mufacet._biology.layers import layer_reader, read_blocks, rows_in
+from mufacet._biology.selection import source_of
+from mufacet._data.counts import find_counts
+from mufacet._data.lookup import Data, as_list, in_memory
+from mufacet._io.annotation import read_genes
+from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
+from mufacet._io.tables import Table, examples, match_names
+from mufacet._results.writer import storable
+from mufacet._runtime.limits import require_memory
+from mufacet._runtime.log import logger, timed
 
 
 def gene_activity(

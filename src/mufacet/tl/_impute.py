@@ -2,14 +2,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import _keys
-from .._data.counts import Layer
-from .._data.imputation import check_library_size
-from .._data.layers import check_layer, write_estimate
-from .._data.log import timed
-from .._data.lookup import Data, as_list
-from .._data.model import MultiomeModel
-from .._data.results import check_writable, write_uns
+from mufacet import _keys
+from mufacet._data.counts import Layer
+from mufacet._data.lookup import Data, as_list
+from mufacet._model.base import MultiomeModel
+from mufacet._model.estimates import check_library_size
+from mufacet._results.features import check_layer, write_estimate
+from mufacet._results.writer import check_writable, write_uns
+from mufacet._runtime.log import timed
 
 
 def impute(
@@ -61,13 +61,13 @@ def impute(
     check_writable(mdata, key_added)
     MultiomeModel._check_model(model)
     with timed("tl.impute") as written:
-        study = model._study_of(mdata, layer=layer, batch_key=batch_key, copy=True)
-        names = study.present if modalities is None else [study.resolve(name) for name in as_list(modalities)]
-        check_library_size(library_size, study, names)
+        dataset = model._dataset_of(mdata, layer=layer, batch_key=batch_key, copy=True)
+        names = dataset.present if modalities is None else [dataset.resolve(name) for name in as_list(modalities)]
+        check_library_size(library_size, dataset, names)
         for name in names:
-            check_layer(mdata, study, name, key_added)
+            check_layer(mdata, dataset, name, key_added)
         for name in names:
-            estimate = model._estimator(study, name, np.arange(len(study.var_names[name])), library_size)
-            written += write_estimate(mdata, study, name, key_added, estimate)
+            estimate = model._estimator(dataset, name, np.arange(len(dataset.var_names[name])), library_size)
+            written += write_estimate(mdata, dataset, name, key_added, estimate)
         params = {"model": type(model).__name__, "modalities": names, "library_size": library_size}
         written += write_uns(mdata, key_added, {"params": params})

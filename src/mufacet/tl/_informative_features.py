@@ -6,9 +6,9 @@ import pandas as pd
 
 from mufacet import _keys
 from mufacet._biology.results import check_key, store
-from mufacet._core.checks import check_count
-from mufacet._data.log import timed
+from mufacet._checks import check_count
 from mufacet._data.lookup import Data, as_list
+from mufacet._runtime.log import timed
 from mufacet._scmnmf.informative import RULES, best_features
 from mufacet._scmnmf.results import stored_loadings, stored_result, stored_scores
 

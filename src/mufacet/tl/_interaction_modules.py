@@ -3,12 +3,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from .._biology.interactions import dense_modules, density, read_network
-from .._biology.results import check_key, store
-from .._biology.selection import Genes, gene_lists, pooled
-from .._biology.tables import Table
-from .._data.log import timed
-from .._data.lookup import Data
+from mufacet._biology.interactions import dense_modules, density, read_network
+from mufacet._biology.results import check_key, store
+from mufacet._biology.selection import Genes, gene_lists, pooled
+from mufacet._data.lookup import Data
+from mufacet._io.tables import Table
+from mufacet._runtime.log import timed
 
 _MAX_GENES = 5000
 

@@ -3,17 +3,17 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from .._biology.annotation import read_genes
-from .._biology.intervals import overlaps, parse_peaks
-from .._biology.links import MIN_BACKGROUND, PairedCells, score_links
-from .._biology.results import check_key, store
-from .._biology.selection import locate, source_of
-from .._biology.tables import Table, column, examples, match_names, numbers, refuse
-from .._data.counts import Layer
-from .._data.log import timed
-from .._data.lookup import Data
-from .._data.reading import read_study
-from .._data.sources import Source
+from mufacet._biology.intervals import overlaps, parse_peaks
+from mufacet._biology.links import MIN_BACKGROUND, PairedCells, score_links
+from mufacet._biology.results import check_key, store
+from mufacet._biology.selection import locate, source_of
+from mufacet._data.counts import Layer
+from mufacet._data.lookup import Data
+from mufacet._data.reading import read_dataset
+from mufacet._data.sources import Source
+from mufacet._io.annotation import read_genes
+from mufacet._io.tables import Table, column, examples, match_names, numbers, refuse
+from mufacet._runtime.log import timed
 
 
 def link_peaks(
@@ -91,10 +91,10 @@ def link_peaks(
 
     with timed("tl.link_peaks") as written:
         pairs = _nearby_pairs(read_genes(annotation), peaks, expression, genes, window)
-        study = read_study(
+        dataset = read_dataset(
             data, modalities={expression.name: "rna", accessibility.name: "atac"}, layer=layer, copy=False
         )
-        cells = PairedCells(study, expression.name, accessibility.name)
+        cells = PairedCells(dataset, expression.name, accessibility.name)
         common_genes, common_peaks = (x.detected >= max(min_cells, 1) for x in (cells.genes, cells.peaks))
         pairs = pairs[common_genes[pairs["gene"]] & common_peaks[pairs["peak"]]].reset_index(drop=True)
         if pairs.empty:

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from .._biology.layers import layer_moments, layer_reader
-from .._biology.markers import Comparison, marker_table
-from .._biology.results import check_key, store
-from .._biology.selection import categories
-from .._data.counts import Layer
-from .._data.log import listing, logger, timed
-from .._data.lookup import Data, as_list
-from .._data.reading import read_study
-from .._data.sources import Modalities, choose_sources
+from mufacet._biology.layers import layer_moments, layer_reader
+from mufacet._biology.markers import Comparison, marker_table
+from mufacet._biology.results import check_key, store
+from mufacet._biology.selection import categories
+from mufacet._data.counts import Layer
+from mufacet._data.lookup import Data, as_list
+from mufacet._data.reading import read_dataset
+from mufacet._data.sources import Modalities, choose_sources
+from mufacet._runtime.log import listing, logger, timed
 
 _ESTIMATES = re.compile("imputed|denoised", re.IGNORECASE)
 
@@ -89,9 +89,9 @@ def markers(
         layer_reader(source, str(effect_layer))
 
     with timed("tl.markers") as written:
-        study = read_study(data, modalities=modalities, layer=layer, copy=False)
+        dataset = read_dataset(data, modalities=modalities, layer=layer, copy=False)
         options = {"n_top": n_top, "max_pvalue_adj": max_pvalue_adj, "min_log2_fold_change": min_log2_fold_change}
-        table = marker_table(study, study.from_user_order(groups.codes), study.from_user_order(strata), **options)  # type: ignore[arg-type]
+        table = marker_table(dataset, dataset.from_user_order(groups.codes), dataset.from_user_order(strata), **options)  # type: ignore[arg-type]
         positions = table["feature"].to_numpy()
         if effect_layer is not None:
             comparison, changes = Comparison(groups.codes, strata), np.zeros(len(table))
@@ -104,12 +104,12 @@ def markers(
             table["log2_fold_change_imputed"] = changes
 
         features = np.empty(len(table), dtype=object)
-        for name, var_names in study.var_names.items():
+        for name, var_names in dataset.var_names.items():
             own = (table["modality"] == name).to_numpy()
             features[own] = var_names[positions[own]]
         table["feature"] = features
         table["group"] = groups.categories.astype(str)[table["group"].to_numpy()]
-        params = {"groupby": groupby, "within": as_list(within), "modalities": study.kinds, "layer": layer}
+        params = {"groupby": groupby, "within": as_list(within), "modalities": dataset.kinds, "layer": layer}
         written += store(data, key_added, params | options | {"effect_layer": effect_layer}, table=table)
     return table
 

@@ -1,16 +1,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import _keys
-from .._data.counts import Layer
-from .._data.log import timed
-from .._data.lookup import Data
-from .._data.model_results import write_model_results
-from .._data.options import check_applicable, defaults_of
-from .._data.results import check_clustering_key
-from .._data.sources import Modalities
-from .._scmcs.model import SCMCS
-from .._scmcs.trainer import check_trainer_options
+from mufacet import _keys
+from mufacet._data.counts import Layer
+from mufacet._data.lookup import Data
+from mufacet._data.sources import Modalities
+from mufacet._model.options import check_applicable, defaults_of
+from mufacet._model.results import write_model_results
+from mufacet._results.writer import check_clustering_key
+from mufacet._runtime.log import timed
+from mufacet._scmcs.model import SCMCS
+from mufacet._scmcs.trainer import check_trainer_options
 
 
 def scmcs(
@@ -92,11 +92,11 @@ def scmcs(
             SCMCS.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
             model = SCMCS(mdata, **network)
             model.train(max_epochs, accelerator=accelerator, progress_bar=progress_bar, **options)
-            study = model.study
+            dataset = model.dataset
         else:
             SCMCS._check_model(model)
             check_applicable(model, {**covariates, **network, "max_epochs": max_epochs, **options}, defaults)
-            study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+            dataset = model._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         extra = {"modality_weights": model.modality_weights, "n_clusters_evidence": model.evidence_}
-        written += write_model_results(mdata, model, study, key_added=key_added, mapped=mapped, extra=extra)
+        written += write_model_results(mdata, model, dataset, key_added=key_added, mapped=mapped, extra=extra)
     return model

@@ -3,13 +3,13 @@ from typing import Any
 
 from mufacet import _keys
 from mufacet._data.counts import Layer
-from mufacet._data.layers import write_varm
-from mufacet._data.log import timed
 from mufacet._data.lookup import Data
-from mufacet._data.model_results import write_model_results
-from mufacet._data.options import check_applicable, defaults_of
-from mufacet._data.results import check_clustering_key, write_embedding
 from mufacet._data.sources import Modalities
+from mufacet._model.options import check_applicable, defaults_of
+from mufacet._model.results import write_model_results
+from mufacet._results.features import write_varm
+from mufacet._results.writer import check_clustering_key, write_embedding
+from mufacet._runtime.log import timed
 from mufacet._scmnmf.model import SCMNMF
 from mufacet._scmnmf.results import drop_rankings
 
@@ -121,11 +121,11 @@ def scmnmf(
             SCMNMF.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
             model = SCMNMF(mdata, **objective)
             model.train(accelerator=accelerator, progress_bar=progress_bar, **schedule)
-            study = model.study
+            dataset = model.dataset
         else:
             SCMNMF._check_model(model)
             check_applicable(model, covariates | objective | schedule, defaults_of(scmnmf))
-            study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+            dataset = model._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
 
         stability = model.factor_stability
         extra = {
@@ -137,9 +137,9 @@ def scmnmf(
             "factor_stability": None if stability is None else stability.to_numpy(),
             "pass_history": model.pass_history_,
         }
-        written += write_model_results(mdata, model, study, key_added=key_added, mapped=mapped, extra=extra)
+        written += write_model_results(mdata, model, dataset, key_added=key_added, mapped=mapped, extra=extra)
         drop_rankings(mdata, key_added)
-        written += write_embedding(mdata, _keys.membership(key_added), model._membership(study))
-        for name in study.present:
-            written += write_varm(mdata, study, name, key_added, model.get_loadings(name).to_numpy())
+        written += write_embedding(mdata, _keys.membership(key_added), model._membership(dataset))
+        for name in dataset.present:
+            written += write_varm(mdata, dataset, name, key_added, model.get_loadings(name).to_numpy())
     return model

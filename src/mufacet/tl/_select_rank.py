@@ -4,14 +4,14 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from mufacet._biology.results import check_key, store
-from mufacet._core.checks import check_count, check_weight
-from mufacet._core.devices import matmul_precision, resolve_device
+from mufacet._checks import check_count, check_weight
 from mufacet._data.counts import Layer
-from mufacet._data.log import logger, timed
 from mufacet._data.lookup import Data
-from mufacet._data.reading import read_study
+from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Modalities
-from mufacet._data.weights import modality_shares
+from mufacet._model.weights import modality_shares
+from mufacet._runtime.devices import matmul_precision, resolve_device
+from mufacet._runtime.log import logger, timed
 from mufacet._scmnmf.options import check_rank
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.rank import compare_ranks
@@ -99,10 +99,10 @@ def select_rank(
             "categorical_covariate_keys": categorical_covariate_keys,
             "continuous_covariate_keys": continuous_covariate_keys,
         }
-        study = read_study(mdata, **inputs, require_counts=False, copy=False)
-        shares = modality_shares(modality_weights, study)
-        cells = study.sample(sample_size, random_state, device)
-        target = Preparation(study.kinds).to(device).fit_transform(cells, int(random_state), shares)[0].target
+        dataset = read_dataset(mdata, **inputs, require_counts=False, copy=False)
+        shares = modality_shares(modality_weights, dataset)
+        cells = dataset.sample(sample_size, random_state, device)
+        target = Preparation(dataset.kinds).to(device).fit_transform(cells, int(random_state), shares)[0].target
         allowed = [rank for rank in DEFAULT_RANKS if rank <= min(target.n_cells, target.n_features)]
         tried = sorted({int(rank) for rank in ranks or allowed})
         check_rank(tried[-1], target.n_cells, target.n_features)

@@ -2,13 +2,13 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from .._biology.cohort import read_cohort
-from .._biology.results import check_key, store
-from .._biology.selection import Genes, gene_lists, pooled
-from .._biology.survival import kaplan_meier, log_rank, median_time
-from .._biology.tables import Table, examples
-from .._data.log import logger, timed
-from .._data.lookup import Data
+from mufacet._biology.results import check_key, store
+from mufacet._biology.selection import Genes, gene_lists, pooled
+from mufacet._biology.survival import kaplan_meier, log_rank, median_time
+from mufacet._data.lookup import Data
+from mufacet._io.cohort import read_cohort
+from mufacet._io.tables import Table, examples
+from mufacet._runtime.log import logger, timed
 
 
 def survival(

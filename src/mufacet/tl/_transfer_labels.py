@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from anndata import AnnData
 from mudata import MuData
 
-from .._data.log import timed
-from .._data.lookup import as_list
-from .._data.model import MultiomeModel, check_n_neighbors
-from .._data.reference import N_NEIGHBORS, Reference
-from .._data.results import check_writable, drop_clustering, write_clustering, write_uns
+from mufacet._data.lookup import as_list
+from mufacet._model.base import MultiomeModel, check_n_neighbors
+from mufacet._model.reference import N_NEIGHBORS, Reference
+from mufacet._results.writer import check_writable, drop_clustering, write_clustering, write_uns
+from mufacet._runtime.log import timed
 
 
 def transfer_labels(
@@ -80,10 +80,10 @@ def transfer_labels(
         if reference is None:
             voters = model._reference(list(columns))
         else:
-            voters = Reference.gather(reference, model._study_of(reference), model._embed_rows, list(columns), None)
-        study = model._study_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        embedding = model._embed(study)
-        votes = {column: voters.transfer(label, study, embedding, n_neighbors) for label, column in columns.items()}
+            voters = Reference.gather(reference, model._dataset_of(reference), model._embed_rows, list(columns), None)
+        dataset = model._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        embedding = model._embed(dataset)
+        votes = {column: voters.transfer(label, dataset, embedding, n_neighbors) for label, column in columns.items()}
 
         for label in mdata.uns.get(key_added, {}).get("params", {}).get("labels", []):
             drop_clustering(mdata, _column(key_added, label))
@@ -99,7 +99,7 @@ def transfer_labels(
             "layer": layer,
             "batch_key": batch_key,
         }
-        written += write_uns(mdata, key_added, {"params": params, "coverage": study.coverage})
+        written += write_uns(mdata, key_added, {"params": params, "coverage": dataset.coverage})
 
 
 def _column(key_added: str, label: str) -> str:

@@ -1,0 +1,41 @@
+"""Gaussian clusters that share one covariance."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from mufacet._linalg.functional import floored_softmax
+from mufacet._linalg.kmeans import group_means
+
+
+def fit_discriminant(points: Tensor, labels: Tensor, n_iter: int) -> tuple[Tensor, Tensor]:
+    """Run EM from the labels, and give the weights and biases whose softmax is each cluster's probability."""
+    posterior = one_hot(labels).to(points)
+    scatter = points.T @ points / len(points)
+    identity = torch.eye(points.shape[1], device=points.device)
+    for step in range(1, n_iter + 1):
+        shares = posterior.mean(0) + 1e-10
+        means = posterior.T @ points / (len(points) * shares[:, None])
+        covariance = scatter - (means.T * shares) @ means
+        ridge = 1e-3 * covariance.diagonal().mean().abs() + 1e-4 * scatter.diagonal().mean() + 1e-12
+        weights = torch.linalg.solve(covariance + ridge * identity, means.T)
+        biases = shares.log() - 0.5 * (means.T * weights).sum(0)
+        if step < n_iter:
+            posterior = floored_softmax(torch.addmm(biases, points, weights))
+    return weights, biases
+
+
+def discriminant_axes(points: Tensor, labels: Tensor) -> Tensor:
+    """Give the linear map of centred points that evens out the spread within groups and favours what parts them."""
+    means = group_means(points, labels, int(labels.max()) + 1)[0][labels]
+    within, between = ((part.T @ part / len(points)).cpu().double() for part in (points - means, means))
+    spread, axes = torch.linalg.eigh(within)
+    # Shrinking towards the typical spread keeps faint directions faint.
+    whitening = (
+        axes
+        / (spread + 0.15 * (spread @ spread) / spread.sum().clamp_min(1e-30) + 1e-6 * between.trace() + 1e-30).sqrt()
+    )
+    separation, rotation = torch.linalg.eigh(whitening.T @ between @ whitening)
+    mapping = whitening @ rotation
+    share = separation.clamp_min(0) / (mapping * ((within + between) @ mapping)).sum(0).clamp_min(1e-12)
+    return (mapping * (0.1 + 0.9 * share.clamp_max(1)) ** 0.25).to(points)

@@ -1,0 +1,102 @@
+"""Cells as the mathematics sees them: aligned arrays with no names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, Self
+
+import numpy as np
+import torch
+from scipy.sparse import csr_matrix
+
+from mufacet._linalg.sparse import SparseMatrix, place
+
+Kind = Literal["rna", "atac", "adt", "other"]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """One modality of some cells.
+
+    ``matrix`` is canonical float32 CSR over all the modality's features. ``panels`` (panels by features,
+    boolean) lists the sets of features that were measured together, and ``panel`` gives each cell's set,
+    or -1, with an empty row, where the cell lacks the modality or has no counts in it. ``preferred`` is
+    the user's own choice of features, if there is one. ``normalized`` marks values that are not counts.
+    """
+
+    matrix: csr_matrix
+    kind: Kind
+    panel: np.ndarray
+    panels: np.ndarray
+    preferred: np.ndarray | None = None
+    normalized: bool = False
+    _placed: dict[torch.device, SparseMatrix] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def complete(cls, matrix: csr_matrix, kind: Kind) -> Self:
+        """Wrap a matrix in which every feature was measured."""
+        panel = np.where(np.diff(matrix.indptr) > 0, 0, -1)
+        return cls(matrix, kind, panel, np.ones((1, matrix.shape[1]), dtype=bool))
+
+    @property
+    def measured(self) -> np.ndarray:
+        """Whether each cell has this modality."""
+        return self.panel >= 0
+
+    def on(self, device: torch.device) -> SparseMatrix:
+        """Give the matrix on a device, to which it is copied only once."""
+        if device not in self._placed:
+            self._placed[device] = place(self.matrix, device)
+        return self._placed[device]
+
+    def take(self, rows: np.ndarray | slice) -> Self:
+        """Keep some of the cells."""
+        return replace(self, matrix=self.matrix[rows], panel=self.panel[rows])
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some cells of a data set, in memory.
+
+    ``index`` gives their rows in the data set. ``groups`` (cells by categorical covariates, the batch first)
+    holds level codes below ``n_levels``; levels that a trained model has not seen come after its own.
+    ``covariates`` (cells by continuous covariates) is standardised by the training data.
+    """
+
+    index: np.ndarray
+    counts: dict[str, Counts]
+    groups: np.ndarray
+    n_levels: tuple[int, ...]
+    covariates: np.ndarray
+
+    @classmethod
+    def plain(cls, counts: dict[str, Counts]) -> Self:
+        """Wrap modalities that have no batches or covariates."""
+        n = next(iter(counts.values())).matrix.shape[0]
+        return cls(np.arange(n), counts, np.zeros((n, 0), np.int64), (), np.zeros((n, 0), np.float32))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def take(self, rows: np.ndarray | slice) -> Self:
+        """Keep some of the cells."""
+        return replace(
+            self,
+            index=self.index[rows],
+            counts={name: counts.take(rows) for name, counts in self.counts.items()},
+            groups=self.groups[rows],
+            covariates=self.covariates[rows],
+        )
+
+
+class CellSource(Protocol):
+    """Cells in memory or on disk, numbered in an order that does not depend on how they are stored."""
+
+    @property
+    def n_cells(self) -> int:
+        """The number of cells."""
+
+    def sample(self, size: int, seed: int) -> Chunk:
+        """Read at most ``size`` cells, in order, with every batch and modality represented."""
+
+    def chunks(self, size: int, *, shuffle_seed: int | None = None) -> Iterator[Chunk]:
+        """Read every cell once, about ``size`` at a time, reading ahead of the consumer."""

@@ -1,0 +1,223 @@
+"""A data set: the checked and aligned cells that both models read."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mufacet._data.chunk import Chunk, Counts, Kind
+from mufacet._data.lookup import Data, modalities_of
+from mufacet._data.modality import Modality, storage_order
+from mufacet._data.schema import Schema
+from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
+from mufacet._runtime import limits
+from mufacet._runtime.devices import HOST
+from mufacet._runtime.prefetch import read_ahead
+
+# A shuffled chunk from disk is gathered from this many places in the file.
+_RUNS_PER_CHUNK = 16
+# A sample holds at least this many cells of each small group, room permitting.
+_GROUP_FLOOR = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Cells numbered in sorted-barcode order, so that the order of storage cannot change a result.
+
+    Cells with no counts in any modality are left out. ``user_rows`` gives the position of each of the others
+    among ``user_names``, the ``obs_names`` of the user's object.
+    """
+
+    schema: Schema
+    assays: dict[str, Modality]
+    groups: np.ndarray
+    n_levels: tuple[int, ...]
+    covariates: np.ndarray
+    user_names: pd.Index
+    user_rows: np.ndarray
+    axes: dict[str | None, tuple[pd.Index, pd.Index]]
+
+    def __repr__(self) -> str:
+        features = ", ".join(f"{len(names):,} {name}" for name, names in self.var_names.items())
+        return f"Dataset of {self.n_cells:,} cells ({features})"
+
+    @property
+    def n_cells(self) -> int:
+        """The number of cells."""
+        return len(self.user_rows)
+
+    @property
+    def obs_names(self) -> pd.Index:
+        """The barcodes, in the data set's order."""
+        return self.user_names[self.user_rows]
+
+    @property
+    def var_names(self) -> dict[str, pd.Index]:
+        """The names of each modality's features."""
+        return self.schema.var_names
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The kind of each modality."""
+        return self.schema.kinds
+
+    @property
+    def is_counts(self) -> dict[str, bool]:
+        """Whether each modality holds counts rather than normalised values."""
+        return {name: features.is_counts for name, features in self.schema.features.items()}
+
+    @property
+    def present(self) -> list[str]:
+        """The modalities that the user's object has; a query may lack some of the model's."""
+        return [name for name, assay in self.assays.items() if assay.place is not None]
+
+    @property
+    def coverage(self) -> dict[str, float]:
+        """The share of the model's features of each modality that the user's object has."""
+        places = {name: assay.place for name, assay in self.assays.items()}
+        return {name: 0.0 if place is None else float(np.mean(place.columns >= 0)) for name, place in places.items()}
+
+    @property
+    def has_unseen_levels(self) -> bool:
+        """Whether there are batches, or levels of other covariates, that the training data lacked."""
+        return self.n_levels != tuple(map(len, self.schema.design.levels.values()))
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether the data set holds all its values itself."""
+        return not self._on_disk
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the barcodes and of a few cells' values, by which a loaded model knows its training data."""
+        digest = hashlib.sha256("\n".join(map(str, self.obs_names)).encode())
+        for assay in self.assays.values():
+            block = assay.read(np.arange(min(4, self.n_cells)))
+            digest.update(block.data.astype("<f4").tobytes() + block.indices.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def resolve(self, modality: str) -> str:
+        """Give the data set's name for a modality, which may be asked for by any usual name of its kind."""
+        holders = {assay.place.holder: name for name, assay in self.assays.items() if assay.place is not None}
+        return self.schema.resolve(modality if modality in self.assays else holders.get(modality, modality))
+
+    def describes(self, data: Data) -> bool:
+        """Tell whether an object still has the cells and features, in the same order, that were read from it."""
+        holders: dict[str | None, Data] = {None: data}
+        holders.update(modalities_of(data).items())
+        return data.obs_names.equals(self.user_names) and all(
+            key in holders and holders[key].obs_names.equals(cells) and holders[key].var_names.equals(features)
+            for key, (cells, features) in self.axes.items()
+        )
+
+    def to_user_order(self, array: np.ndarray, fill: float = 0) -> np.ndarray:
+        """Arrange one row a cell as in the user's ``obs_names``; cells that were left out get ``fill``."""
+        array = np.asarray(array)
+        arranged = np.full((len(self.user_names), *array.shape[1:]), fill, dtype=array.dtype)
+        arranged[self.user_rows] = array
+        return arranged
+
+    def from_user_order(self, array: np.ndarray) -> np.ndarray:
+        """Arrange rows that follow the user's ``obs_names`` in the data set's order."""
+        return np.asarray(array)[self.user_rows]
+
+    def subset(self, rows: np.ndarray) -> Self:
+        """Keep the cells at some ascending rows."""
+        if len(rows) == self.n_cells:
+            return self
+        return replace(
+            self,
+            assays={name: assay.take(rows) for name, assay in self.assays.items()},
+            groups=self.groups[rows],
+            covariates=self.covariates[rows],
+            user_rows=self.user_rows[rows],
+        )
+
+    def within(self, data: Data) -> Self:
+        """Follow the user's object after it was filtered or reordered in place."""
+        if data.obs_names.equals(self.user_names):
+            return self
+        rows = data.obs_names.get_indexer(self.obs_names) if data.obs_names.is_unique else np.array([-1])
+        if (rows < 0).all():
+            raise ValueError(
+                "The training data's barcodes have changed, so its labels and facets cannot be matched to the model. "
+                f"Restore its obs_names, which looked like {self.user_names[0]!r}, and rename a copy instead; or "
+                "pass it to tl.transfer_labels as `reference=`; or train again."
+            )
+        return replace(self.subset(np.flatnonzero(rows >= 0)), user_names=data.obs_names, user_rows=rows[rows >= 0])
+
+    def read(self, rows: np.ndarray) -> Chunk:
+        """Read the cells at some rows, in the order given. The matrices must not be modified."""
+        rows = np.asarray(rows)
+        everything = len(rows) == self.n_cells and np.array_equal(rows, np.arange(self.n_cells))
+        counts = {}
+        for name, assay in self.assays.items():
+            features = self.schema.features[name]
+            matrix, panel = assay.read(None if everything else rows), assay.panel[rows]
+            counts[name] = Counts(
+                matrix, features.kind, panel, assay.panels, features.preferred, not features.is_counts
+            )
+        return Chunk(rows, counts, self.groups[rows], self.n_levels, self.covariates[rows])
+
+    def sample(self, size: int, seed: int, device: torch.device = HOST) -> Chunk:
+        """Read at most ``size`` cells for a fit on ``device``, in order, with every batch and modality represented."""
+        if self._on_disk:
+            per_cell = sum(reader.n_values / reader.fetch().shape[0] for reader, _ in self._on_disk)
+            limits.require_memory(
+                2 * BYTES_PER_VALUE * per_cell * min(size, self.n_cells),
+                f"Reading {min(size, self.n_cells):,} cells from disk",
+                "Remove rarely detected features from the file, or use a machine with more memory.",
+            )
+        strata = [*self.groups.T, *(assay.panel + 1 for assay in self.assays.values())]
+        cells = self.read(np.arange(self.n_cells) if size >= self.n_cells else stratified_rows(strata, size, seed))
+        limits.require_gpu_memory(len(cells), sum(counts.matrix.nnz for counts in cells.counts.values()), device)
+        return cells
+
+    def chunks(self, size: int, *, shuffle_seed: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Chunk]:
+        """Read every cell once, about ``size`` at a time, reading ahead of the consumer.
+
+        ``shuffle_seed`` decides which cells share a chunk. Within one, cells on disk come in the order of the file, so
+        results are to be placed by ``Cells.index``.
+        ``shard=(rank, n_ranks)`` reads only every ``n_ranks``-th chunk.
+        """
+        if size < 1:
+            raise ValueError(f"A chunk needs at least one cell, not {size}.")
+        places = np.arange(self.n_cells)
+        if shuffle_seed is not None:
+            rng = np.random.default_rng(shuffle_seed)
+            unit = max((reader.unit_rows for reader, _ in self._on_disk), default=0)
+            run = max(1, size // _RUNS_PER_CHUNK // unit) * unit if unit else 1
+            shuffled = (rng.permutation(-(-self.n_cells // run))[:, None] * run + np.arange(run)).ravel()
+            places = shuffled[shuffled < self.n_cells]
+        # Even chunks leave no last one of a single cell.
+        shares = np.array_split(places, -(-self.n_cells // size))[shard[0] :: shard[1]]
+        pieces = [self.storage_order[np.sort(share)] for share in shares]
+        return read_ahead(self.read, pieces)
+
+    @property
+    def _on_disk(self) -> list[tuple[RowReader, np.ndarray]]:
+        return [
+            (assay.values, assay.place.rows)
+            for assay in self.assays.values()
+            if isinstance(assay.values, RowReader) and assay.place is not None
+        ]
+
+    @cached_property
+    def storage_order(self) -> np.ndarray:
+        """The rows in the order in which they are quickest to read."""
+        return np.arange(self.n_cells) if self.in_memory else storage_order(self._on_disk)
+
+
+def stratified_rows(strata: list[np.ndarray], size: int, seed: int) -> np.ndarray:
+    """Draw ascending rows at random, with a few from each value of each array of non-negative codes."""
+    shuffled = np.random.default_rng(seed).permutation(len(strata[0]))
+    floor = int(np.clip(size // (4 * sum(codes.max() + 1 for codes in strata)), 1, _GROUP_FLOOR))
+    priority = np.full(len(shuffled), floor)
+    for codes in strata:
+        priority = np.minimum(priority, pd.Series(shuffled).groupby(codes[shuffled]).cumcount().to_numpy())
+    return np.sort(shuffled[np.argsort(priority, kind="stable")[:size]])

@@ -1,0 +1,1 @@
+"""From counts to the joint space: normalisation, PCA and batch correction."""

@@ -1,0 +1,99 @@
+"""From counts to sparse values with comparable noise."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mufacet._data.chunk import Counts
+from mufacet._embedding.features import cells_per_feature, select_features
+from mufacet._fitted import Fitted
+from mufacet._linalg.sparse import SparseMatrix
+
+# Each feature is divided by its standard deviation to this power.
+SCALING_POWER = {"rna": 0.6, "atac": 1.0, "adt": 0.25, "other": 0.5}
+
+
+def panel_share(counts: Counts, weights: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Give the share of the features' ``weights`` that was measured in each cell."""
+    share = counts.panels[:, features] @ weights / max(weights.sum(), 1e-30)
+    return np.where(share > 0, share, 1)[counts.panel]
+
+
+def feature_moments(counts: Counts, values: SparseMatrix, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the mean and mean square of each column of ``values`` over the cells in which it was measured."""
+    n_cells = np.maximum(cells_per_feature(counts)[features], 1)
+    return values.column_sums() / n_cells, values.with_values(values.values**2).column_sums() / n_cells
+
+
+class Normalizer(Fitted):
+    """Selects one modality's features, removes depth and evens out the noise, keeping zeros at zero."""
+
+    features: Tensor
+    abundance: Tensor
+    log_abundance: Tensor
+    scale: Tensor
+    energy: Tensor
+
+    def __init__(self) -> None:
+        super().__init__("features", "abundance", "log_abundance", "scale", "energy")
+
+    @property
+    def device(self) -> torch.device:
+        """Where the work is done."""
+        return self.scale.device
+
+    def fit_transform(self, counts: Counts) -> SparseMatrix:
+        """Learn the features and their scales, and give the normalised values."""
+        matrix, features = counts.on(self.device), select_features(counts, device=self.device)
+        n_cells = np.maximum(cells_per_feature(counts), 1)
+        self.features = self._stored(features)
+        self.abundance = self._stored(matrix.column_sums() / n_cells)
+        if counts.kind == "adt":
+            self.log_abundance = self._stored(matrix.log1p().column_sums() / n_cells)
+        values = self._stabilized(counts)
+        mean, square = feature_moments(counts, values, features)
+        variance = np.maximum(square - mean**2, 0)
+        # The floor keeps a feature seen in a few cells from outweighing the rest.
+        variance += 0.1 * np.median(variance) + 1e-12
+        scale = variance ** (-SCALING_POWER[counts.kind] / 2)
+        self.scale, self.energy = self._stored(scale), self._stored(square * scale**2)
+        return self._scaled(counts, values)
+
+    def transform(self, counts: Counts) -> SparseMatrix:
+        """Give the normalised values of the selected features."""
+        return self._scaled(counts, self._stabilized(counts))
+
+    def depth(self, counts: Counts) -> np.ndarray:
+        """Give each cell's total count, scaled up to all features where some were not measured."""
+        return counts.on(self.device).row_sums() / panel_share(counts, self.abundance.numpy(force=True))
+
+    def _stored(self, array: np.ndarray) -> Tensor:
+        dtype = torch.float32 if array.dtype.kind == "f" else torch.long
+        return torch.as_tensor(array, dtype=dtype, device=self.device)
+
+    def _stabilized(self, counts: Counts) -> SparseMatrix:
+        matrix, features = counts.on(self.device), self.features.numpy(force=True)
+        kept = matrix if len(features) == matrix.shape[1] else matrix.take_columns(features)
+        if counts.normalized:
+            return kept
+        if counts.kind == "atac":
+            return kept.with_values(kept.of_rows((np.maximum(matrix.row_lengths(), 1) ** -0.5).astype(np.float32)))
+        if counts.kind == "adt":
+            # The centred log ratio, moved to the level that the cell would have on the whole panel.
+            typical = self.log_abundance.numpy(force=True)
+            n_measured = np.maximum(counts.panels.sum(1), 1)
+            shift = (typical.mean() - counts.panels @ typical / n_measured)[counts.panel]
+            size = np.exp(matrix.log1p().row_sums() / n_measured[counts.panel] + shift)
+        else:
+            size = self.depth(counts) / float(self.abundance.sum())
+        return kept.with_values(kept.values / kept.of_rows(size.astype(np.float32))).log1p()
+
+    def _scaled(self, counts: Counts, stabilized: SparseMatrix) -> SparseMatrix:
+        values = stabilized.values * stabilized.of_columns(self.scale.numpy(force=True))
+        if counts.kind in ("rna", "atac"):
+            # Rows of equal length have equal noise, so that no component is spent on a few shallow cells.
+            energy = self.energy.numpy(force=True)
+            wanted = energy.sum() * panel_share(counts, energy, self.features.numpy(force=True))
+            actual = np.maximum(stabilized.with_values(values**2).row_sums(), 1e-30)
+            values *= stabilized.of_rows(np.sqrt(wanted / actual).astype(np.float32))
+        return stabilized.with_values(values)

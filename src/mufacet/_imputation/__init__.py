@@ -1,0 +1,1 @@
+"""From an embedding back to an estimate of every feature."""

@@ -1,0 +1,1 @@
+"""Files: matrices on disk, saved models and users' tables."""

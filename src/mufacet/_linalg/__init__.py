@@ -1,0 +1,1 @@
+"""Sparse products, the randomised SVD, k-means and neighbours, on any device."""

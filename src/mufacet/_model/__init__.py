@@ -1,0 +1,1 @@
+"""What SCMCS and SCMNMF share."""

@@ -1,0 +1,1 @@
+"""Results in a MuData: the one writer, and finding them again."""

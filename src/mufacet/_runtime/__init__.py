@@ -1,0 +1,1 @@
+"""The machine: its devices, memory and threads, and the log."""
