@@ -4,6 +4,8 @@ SCMCS = "scmcs"
 SCMNMF = "scmnmf"
 FACET = "facet"
 IMPUTED = "imputed"
+# The entry of a result that says which call wrote it, and what else that call wrote.
+RECORD = "record"
 
 
 def embedding(key: str) -> str:
@@ -24,3 +26,13 @@ def membership(key: str) -> str:
 def facet(key: str, number: int) -> str:
     """Name a facet's ``obs`` column; numbers start at 1."""
     return f"{key}_{number}"
+
+
+def predicted(key: str, label: str) -> str:
+    """Name the ``obs`` column of a transferred label."""
+    return f"{key}_{label}".replace("/", "_")
+
+
+def colors(column: str) -> str:
+    """Name the ``uns`` entry in which scanpy keeps the colours of a column."""
+    return f"{column}_colors"

@@ -61,7 +61,8 @@ def test_annotations_are_transferred(model, query, change):
 
 def test_mapping_writes_clusters_and_facets_and_trains_nothing(model, query, fit, method, tmp_path):
     before = model.get_latent_representation()
-    query.obs["facet_1"] = query.obs["facet_2"] = query.obs["facet_3"] = "stale"
+    fit(query)
+    mf.tl.alternative_clusterings(query, n_clusters=[2, 2, 2], use_rep=f"X_{method}", n_starts=8, n_steps=0)
     assert fit(query, model=model) is model
     np.testing.assert_array_equal(model.get_latent_representation(), before)
     table = model.predict(query)
@@ -78,7 +79,7 @@ def test_the_reference_gets_its_own_facets_back(model):
     assert all(agreement(table[facet], model.adata.obs[facet]) > 0.9 for facet in ("facet_1", "facet_2"))
 
 
-def test_transfer_from_another_reference_with_a_threshold_replaces_an_earlier_one(model, cells, query):
+def test_transfer_from_another_reference_with_a_threshold_keeps_an_earlier_one(model, cells, query):
     mf.tl.transfer_labels(query, model, "state")
     reference = cells[:200].copy()
     reference.obs["coin"] = np.random.default_rng(0).choice(["heads", "tails", None], 200)
@@ -86,7 +87,7 @@ def test_transfer_from_another_reference_with_a_threshold_replaces_an_earlier_on
     unsure = query.obs["predicted_coin_confidence"] < 0.65
     assert 0 < unsure.sum() < len(unsure)
     assert query.obs["predicted_coin"].isna().equals(unsure)
-    assert "predicted_state" not in query.obs
+    assert "predicted_state" in query.obs
 
 
 def test_bad_transfers_are_refused(model, query):

@@ -68,7 +68,7 @@ def test_genes_that_an_outer_join_filled_with_zeros_are_unmeasured(samples):
     dataset = read_dataset(data, batch_key="batch")
     assert unmeasured(dataset) == {"b": list(range(40))}
     for query, schema in [(data[-5:], dataset.schema), (data[300:], reference)]:
-        np.testing.assert_array_equal(read_query(query, schema).assays["rna"].panels, [np.arange(200) >= 40])
+        np.testing.assert_array_equal(read_query(query, schema).modalities["rna"].panels, [np.arange(200) >= 40])
 
 
 @pytest.mark.parametrize("biology", ["two silent genes", "another cell type", "shallow"])
@@ -132,8 +132,11 @@ def test_imputing_follows_an_object_that_was_normalized_and_filtered(mdata, fit)
     for name, adata in data.mod.items():
         np.testing.assert_allclose(adata.layers["imputed"], expected[name].loc[adata.obs_names], rtol=1e-2, atol=1e-3)
     mu.pp.filter_var(data["rna"], np.arange(60) > 0)
-    with pytest.raises(ValueError, match=r"features or barcodes have changed.*Found no"):
-        mf.tl.impute(data, model)
+    mf.tl.impute(data, model)
+    rna = data["rna"]
+    np.testing.assert_allclose(rna.layers["imputed"], expected["rna"].loc[rna.obs_names, rna.var_names], rtol=1e-2)
+    with pytest.raises(ValueError, match="Found no raw counts"):
+        mf.tl.impute(data.copy(), model)
 
 
 def test_renamed_barcodes_stop_only_what_needs_them(mdata, fit):
@@ -207,6 +210,6 @@ def test_markers_go_with_the_clustering_that_they_describe():
 def test_facets_do_not_replace_the_users_numbered_columns():
     adata = ad.AnnData(obs=pd.DataFrame({"state_1": "mine"}, index=[f"c{i}" for i in range(50)]))
     adata.obsm["X_pca"] = np.random.default_rng(0).normal(size=(50, 4))
-    with pytest.raises(ValueError, match="could replace obs\\['state_1'\\]"):
+    with pytest.raises(ValueError, match="would replace obs\\['state_1'\\]"):
         mf.tl.alternative_clusterings(adata, use_rep="X_pca", key_added="state")
     assert (adata.obs["state_1"] == "mine").all()

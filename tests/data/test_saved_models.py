@@ -122,6 +122,44 @@ def test_a_failed_save_harms_nothing(model, folder, monkeypatch, failing_file):
     assert contents(folder) == before
 
 
+def test_saving_replaces_only_the_files_of_the_earlier_model(model, folder, tmp_path):
+    (folder / "mdata.h5mu").write_text("mine")
+    (folder / "weights-0123456789abcdef.safetensors").write_text("mine")
+    with pytest.raises(FileExistsError, match="not part of a model"):
+        model.save(folder, overwrite=True, save_anndata=True)
+    model.save(folder, overwrite=True)
+    assert list(contents(folder).values()).count(b"mine") == 2
+    (tmp_path / "model.json").write_text('{"format": "mine"}')
+    with pytest.raises(FileExistsError, match="not part of a model"):
+        model.save(tmp_path, overwrite=True)
+    for _ in range(2):
+        model.save(tmp_path / "whole", overwrite=True, save_anndata=True)
+    model.adata[:10].copy().write(tmp_path / "whole" / "mdata.h5mu")
+    with pytest.raises(FileExistsError, match="has changed since"):
+        model.save(tmp_path / "whole", overwrite=True, save_anndata=True)
+
+
+@pytest.mark.parametrize("failing_step", range(4))
+def test_an_interrupted_save_never_pairs_a_model_with_anothers_data(model, folder, monkeypatch, failing_step):
+    other = type(model).load(folder, model.adata[:40].copy())
+    other.key_ = "other"
+    model.save(folder, overwrite=True, save_anndata=True)
+    steps, replace = iter(range(10)), os.replace
+
+    def interrupted_replace(source, target):
+        if next(steps) == failing_step:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", interrupted_replace)
+    with pytest.raises(KeyboardInterrupt):
+        other.save(folder, overwrite=True, save_anndata=True)
+    loaded = type(model).load(folder)
+    assert (loaded.key_, loaded.adata.n_obs) == (("other", 40) if failing_step == 3 else (model.key_, 120))
+    model.save(folder, overwrite=True, save_anndata=True)
+    assert sorted(file.suffix for file in folder.iterdir()) == [".h5mu", ".json", ".safetensors"]
+
+
 def flip_a_bit(folder):
     weights = next(folder.glob("*.safetensors"))
     content = bytearray(weights.read_bytes())
@@ -158,6 +196,18 @@ def test_a_model_saved_by_an_earlier_build_gives_its_results(method):
     table = loaded.predict(stored)
     for column in (method, "cell_type"):
         assert np.mean(table[column].astype(str) == stored.obs[f"{method}_{column}"].astype(str)) > 0.95
+
+
+def test_a_model_of_format_1_gives_its_estimates_also_once_saved_again(method, tmp_path):
+    stored, cls = md.read_h5mu(FIXTURES / "results.h5mu"), getattr(mf, method.upper())
+    loaded = cls.load(FIXTURES / method, accelerator="cpu")
+    loaded.save(tmp_path)
+    for model in (loaded, cls.load(tmp_path, accelerator="cpu")):
+        np.testing.assert_allclose(model.get_latent_representation(stored), stored.obsm[f"X_{method}"], atol=1e-3)
+        assert model.predict(stored)[method].tolist() == stored.obs[method].tolist()
+        for name, adata in stored.mod.items():
+            expected = adata.layers[f"{method}_imputed"]
+            np.testing.assert_allclose(model.get_imputed(name, mdata=stored), expected, rtol=1e-2, atol=1e-4)
 
 
 def test_inherited_methods_work_or_say_why_not(model, folder, capsys):

@@ -99,7 +99,7 @@ def _cuda_device(monkeypatch):
     monkeypatch.setattr(training_plan.TrainingPlan, "fit", fit_in_place)
     for name in ("_scmcs.model", "_scmnmf.model", "_model.base", "tl._alternative_clusterings", "tl._select_rank"):
         monkeypatch.setattr(
-            f"mufacet.{name}.resolve_device", lambda name: GPU if name == "cuda" else resolve_device(name)
+            f"mufacet.{name}.resolve_device", lambda name, *_: GPU if name == "cuda" else resolve_device(name)
         )
     with SimulatedDevice():
         yield

@@ -134,10 +134,14 @@ def test_an_interrupt_leaves_a_usable_model_and_the_interrupt_handler():
                 raise KeyboardInterrupt
 
     mdata, handler = simulated(), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        mf.tl.scmcs(mdata, n_clusters=4, callbacks=[Interrupt()], **QUICK)
+    assert not mdata.uns
+    model = mf.SCMCS(mdata, n_clusters=4)
     with pytest.warns(UserWarning, match="interrupted after 3 epochs"):
-        model = mf.tl.scmcs(mdata, n_clusters=4, callbacks=[Interrupt()], **QUICK)
+        model.train(callbacks=[Interrupt()], **QUICK)
     assert signal.getsignal(signal.SIGINT) is handler
-    assert mdata.uns["scmcs"]["params"]["interrupted"]
+    assert model.train_params_["interrupted"]
     assert mf.metrics.ari(mdata.obs["cell_type"], model.predict()["scmcs"]) > 0.95
 
 

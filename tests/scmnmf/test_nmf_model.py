@@ -254,7 +254,7 @@ def test_a_saved_model_says_the_same(fitted, tmp_path):
 
 @pytest.mark.parametrize("sample_size", [1_000, 200])
 def test_an_interrupt_leaves_a_usable_model(simulate, fit, monkeypatch, sample_size):
-    real, remaining = solver.sweep, [0, 3]
+    real, remaining = solver.sweep, [3, 0, 3]
 
     def sweep(*arguments):
         remaining[0] -= 1
@@ -268,7 +268,10 @@ def test_an_interrupt_leaves_a_usable_model(simulate, fit, monkeypatch, sample_s
     with pytest.raises(KeyboardInterrupt):
         fit(mdata, sample_size=sample_size)
     assert "scmnmf" not in mdata.obs
-    model = fit(mdata, sample_size=sample_size)
+    model = mf.SCMNMF(mdata, n_clusters=4, n_factors=6)
+    with pytest.raises(KeyboardInterrupt):
+        model.train(sample_size=sample_size)
+    model.train(sample_size=sample_size)
     assert 1 <= len(model.history["objective"]) <= 3
     assert ari(mdata.obs["cell_type"], model.predict()["scmnmf"]) > 0.9
 

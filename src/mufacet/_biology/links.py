@@ -12,7 +12,7 @@ from scipy.special import stdtr
 from scipy.stats import false_discovery_control, pearson3, rankdata
 
 from mufacet._biology.moments import cell_sizes, log_scaled, power_sums, typical_sizes
-from mufacet._data.chunk import CellSource
+from mufacet._data.dataset import Dataset
 
 POOL_PEAKS = 2000
 MIN_BACKGROUND = 10
@@ -35,7 +35,7 @@ class Spread:
 class PairedCells:
     """The log-normalised genes and normalised peaks of the cells that have both, read in chunks."""
 
-    def __init__(self, source: CellSource, rna: str, atac: str) -> None:
+    def __init__(self, source: Dataset, rna: str, atac: str) -> None:
         self._source, self._names, self._sizes = source, (rna, atac), typical_sizes(source)
         self._always_measured: dict[str, np.ndarray] = {}
         self.n_cells = 0

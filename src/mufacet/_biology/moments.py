@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy.sparse import csc_matrix, csr_matrix
 
-from mufacet._data.chunk import CellSource, Counts
+from mufacet._data.chunk import Counts
 from mufacet._data.dataset import Dataset
 
 # The moments: cells measured, cells with a count, and the sums of normalised counts, of tested values, of their
@@ -36,7 +36,7 @@ def cell_sizes(counts: Counts) -> np.ndarray:
     return row_sizes(counts.matrix, counts.kind, shared if shared.any() else ~shared)
 
 
-def typical_sizes(source: CellSource) -> dict[str, float]:
+def typical_sizes(source: Dataset) -> dict[str, float]:
     """Return the size to which each modality's cells are scaled: the median, or 1 for proteins (a log-ratio)."""
     return {
         name: float(np.median(cell_sizes(counts)[counts.measured]))

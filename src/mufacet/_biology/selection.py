@@ -10,9 +10,10 @@ from natsort import natsorted
 from mufacet import _keys
 from mufacet._data.chunk import Kind
 from mufacet._data.kinds import resolve_name
-from mufacet._data.lookup import Data, as_list, facet_columns, get_result, obs_column
+from mufacet._data.lookup import Data, as_list, obs_column
 from mufacet._data.sources import Source, find_sources, named_sources
 from mufacet._io.tables import examples, find_column, match_names
+from mufacet._results.stored import facet_columns, get_result
 from mufacet._runtime.log import listing
 
 Features = str | Sequence[str] | Mapping[str, str | Sequence[str]]

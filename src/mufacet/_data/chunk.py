@@ -1,8 +1,7 @@
 """Cells as the mathematics sees them: aligned arrays with no names."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -86,17 +85,3 @@ class Chunk:
             groups=self.groups[rows],
             covariates=self.covariates[rows],
         )
-
-
-class CellSource(Protocol):
-    """Cells in memory or on disk, numbered in an order that does not depend on how they are stored."""
-
-    @property
-    def n_cells(self) -> int:
-        """The number of cells."""
-
-    def sample(self, size: int, seed: int) -> Chunk:
-        """Read at most ``size`` cells, in order, with every batch and modality represented."""
-
-    def chunks(self, size: int, *, shuffle_seed: int | None = None) -> Iterator[Chunk]:
-        """Read every cell once, about ``size`` at a time, reading ahead of the consumer."""

@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal, NoReturn, TypeAlias
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from scipy.sparse import csr_matrix
 
 from mufacet._data.kinds import resolve_name
 from mufacet._data.sources import Source
 from mufacet._data.values import LARGEST_LOGARITHM, Values, classify
-from mufacet._io.matrices import RAW, RowReader, X
+from mufacet._io.matrices import RAW, X
 from mufacet._runtime.log import listing, logger
 
 Layer: TypeAlias = str | Mapping[str, str | None] | None
@@ -23,30 +22,6 @@ Wanted: TypeAlias = Literal["counts", "normalised", "either"]
 _NEVER_GUESSED = re.compile(r"spliced|ambiguous|nascent|mature|imputed|denoised|velocity", re.IGNORECASE)
 _PROBE_CELLS = 256
 _PROBE_VALUES = 200_000
-
-
-@dataclass(frozen=True)
-class Found:
-    """A candidate matrix, with the few cells by which it was judged."""
-
-    slot: str
-    reader: RowReader
-    values: Values
-    probe: csr_matrix
-
-    @property
-    def place(self) -> str:
-        """The matrix as a message names it."""
-        return {X: "X", RAW: "raw"}.get(self.slot, f"layers[{self.slot!r}]")
-
-    @property
-    def logged(self) -> bool | None:
-        """Whether normalised values are logarithms, or ``None`` where that is not evident."""
-        largest = np.nanmax(self.probe.data, initial=0)
-        if self.values is Values.DEPTH_NORMALIZED or largest > LARGEST_LOGARITHM:
-            return False
-        # Small fractions are nearly their own log1p, so they pass for either.
-        return True if self.values is Values.LOGGED and largest > 1 else None
 
 
 def slots_named(sources: list[Source], layer: Layer) -> dict[str, str | None]:
@@ -74,16 +49,16 @@ def slot_of(adata: AnnData, key: str) -> str | None:
     return X if key in ("X", X) else RAW if key in ("raw", RAW) and adata.raw is not None else None
 
 
-def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
-    """Choose the matrix to model: the one named, or else the counts, wherever they are."""
+def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Source:
+    """Point a source at the matrix to model: the one named, or else the counts, wherever they are."""
     first = _inspect(source, slot or X, wanted)
     if slot is not None:
         if first is None:
             lack = "lacks some of its features" if slot == RAW else "is empty"
             raise ValueError(f"{slot[1:]} of modality {source.name!r} {lack}. Name another matrix with `layer=`.")
-        return _accept_named(source, first, wanted)
+        return _accept_named(first, wanted)
     if first is not None and first.values is Values.WHOLE and wanted != "normalised":
-        binarized = (first.probe.data == 1).all() and "counts" in _layer_names(source.adata)
+        binarized = "counts" in _layer_names(source.adata) and (_probe(first).data == 1).all()
         original = _inspect(source, "counts", wanted) if binarized else None
         return original if original is not None and original.values is Values.WHOLE else first
 
@@ -96,7 +71,7 @@ def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
     for acceptable in preferences:
         matching = [found for found in candidates if found.values in acceptable]
         if matching:
-            found = _only_one(source, matching)
+            found = _only_one(matching)
             if found.slot != X:
                 logger.info("Modality %r: using the %s in %s.", source.name, found.values.value, found.place)
             return found
@@ -111,9 +86,9 @@ def find_counts(source: Source, slot: str | None, wanted: Wanted) -> Found:
     raise ValueError(f"Found no {need[wanted]} in modality {source.name!r}: {held}. {fix}")
 
 
-def check_same_scale(source: Source, found: Found, logged: bool | None) -> None:
+def check_same_scale(source: Source, logged: bool | None) -> None:
     """Refuse a query that is clearly logged where the training data clearly was not, or the reverse."""
-    if logged is None or found.logged in (None, logged):
+    if logged is None or source.logged in (None, logged):
         return
     trained, held, fix = (
         ("log-normalised values", "values that were not logged", "Apply sc.pp.log1p, as for the training data")
@@ -121,34 +96,34 @@ def check_same_scale(source: Source, found: Found, logged: bool | None) -> None:
         else ("values that were not logged", "log-normalised values", "Normalise the counts without sc.pp.log1p")
     )
     raise ValueError(
-        f"The model was trained on {trained}, but {found.place} of modality {source.name!r} holds {held}. "
+        f"The model was trained on {trained}, but {source.place} of modality {source.name!r} holds {held}. "
         f"{fix}, or name a matrix of such values with `layer=`."
     )
 
 
-def _accept_named(source: Source, found: Found, wanted: Wanted) -> Found:
-    if wanted == "counts" and found.values is Values.DOUBTFUL:
-        logger.warning("Modality %r: %s looks normalised, but is taken as counts.", source.name, found.place)
-        return Found(found.slot, found.reader, Values.FRACTIONAL, found.probe)
-    if wanted == "normalised" and found.values is Values.WHOLE:
+def _accept_named(source: Source, wanted: Wanted) -> Source:
+    if wanted == "counts" and source.values is Values.DOUBTFUL:
+        logger.warning("Modality %r: %s looks normalised, but is taken as counts.", source.name, source.place)
+        return replace(source, values=Values.FRACTIONAL)
+    if wanted == "normalised" and source.values is Values.WHOLE:
         need = "values normalised as the model's training data was"
-    elif found.values is Values.NEGATIVE or (wanted == "counts" and not found.values.are_counts):
+    elif source.values is Values.NEGATIVE or (wanted == "counts" and not source.values.are_counts):
         need = "raw counts"
     else:
-        return found
+        return source
     raise ValueError(
-        f"{found.place} of modality {source.name!r} holds {found.values.value}. Pass `layer=` a matrix of {need}."
+        f"{source.place} of modality {source.name!r} holds {source.values.value}. Pass `layer=` a matrix of {need}."
     )
 
 
-def _only_one(source: Source, matching: list[Found]) -> Found:
+def _only_one(matching: list[Source]) -> Source:
     """Prefer X to the layers and those to raw; layers that differ cannot be told apart."""
     first = matching[0]
     layers = [found for found in matching if found.slot not in (X, RAW)]
-    if first.slot != X and any(_differ(first.probe, found.probe) for found in layers[1:]):
+    if first.slot != X and any(_differ(_probe(first), _probe(found)) for found in layers[1:]):
         raise ValueError(
-            f"Several layers of modality {source.name!r} could be the counts: "
-            f"{listing(found.slot for found in layers)}. Choose one, as in layer={{{source.name!r}: {first.slot!r}}}."
+            f"Several layers of modality {first.name!r} could be the counts: "
+            f"{listing(found.slot for found in layers)}. Choose one, as in layer={{{first.name!r}: {first.slot!r}}}."
         )
     return first
 
@@ -158,27 +133,30 @@ def _differ(one: csr_matrix, other: csr_matrix) -> bool:
     return bool(np.nan_to_num((one[:shared] - other[:shared]).data).any())
 
 
-def _inspect(source: Source, slot: str, wanted: Wanted) -> Found | None:
-    adata = source.adata
-    columns = _raw_columns(source) if slot == RAW else source.columns
-    if columns is None:
+def _inspect(source: Source, slot: str, wanted: Wanted) -> Source | None:
+    """Judge one of a source's matrices by a few cells, unless it is empty or lacks features."""
+    source = replace(source, slot=slot)
+    if slot == RAW and (source.adata.raw is None or (source.stored_columns < 0).any()):
         return None
-    reader = RowReader.of(adata, slot, columns)
-    if reader.fetch() is None:
+    if source.reader.fetch() is None:
         return None
-    probe = _probe(source, reader)
-    values = classify(probe)
-    if slot == X and values is Values.FRACTIONAL and "log1p" in adata.uns and probe.data.max() <= LARGEST_LOGARITHM:
+    probe = _probe(source)
+    values, largest = classify(probe), np.nanmax(probe.data, initial=0)
+    if slot == X and values is Values.FRACTIONAL and "log1p" in source.adata.uns and largest <= LARGEST_LOGARITHM:
         values = Values.LOGGED
     elif values is Values.FRACTIONAL and wanted == "either":
         # Where normalised values will do, only what ambient correction could have left passes for counts.
         no_zeros = probe.nnz > 0.99 * np.prod(probe.shape)
         values = Values.DOUBTFUL if source.kind == "other" or (no_zeros and source.kind != "adt") else values
-    return Found(slot, reader, values, probe)
+    if values is Values.DEPTH_NORMALIZED or largest > LARGEST_LOGARITHM:
+        return replace(source, values=values, logged=False)
+    # Small fractions are nearly their own log1p, so they pass for either.
+    return replace(source, values=values, logged=True if values is Values.LOGGED and largest > 1 else None)
 
 
-def _probe(source: Source, reader: RowReader) -> csr_matrix:
+def _probe(source: Source) -> csr_matrix:
     """Read a bounded number of cells from all over the matrix, such that any prefix is spread out too."""
+    reader = source.reader
     if reader.by_column:
         reader.require_resident(source.name, "is stored by column (CSC)")
     n_cells = min(reader.n_rows, _PROBE_CELLS)
@@ -187,18 +165,6 @@ def _probe(source: Source, reader: RowReader) -> csr_matrix:
     rows = (starts[:, None] * run + np.arange(run)).ravel()
     probe = reader.read(rows[rows < reader.n_rows])
     return probe[: max(32, int(np.searchsorted(probe.indptr, _PROBE_VALUES)))]
-
-
-def _raw_columns(source: Source) -> np.ndarray | None:
-    """Find the modality's features in ``raw``, which keeps those that were filtered out later."""
-    if source.adata.raw is None:
-        return None
-    names = pd.Index(source.adata.raw.var_names)
-    if names.equals(source.adata.var_names):
-        return source.columns
-    unique = np.flatnonzero(~names.duplicated(keep=False))
-    positions = names[unique].get_indexer(source.var.index)
-    return unique[positions] if (positions >= 0).all() else None
 
 
 def _layer_names(adata: AnnData) -> list[str]:

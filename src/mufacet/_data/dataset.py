@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 from mufacet._data.chunk import Chunk, Counts, Kind
-from mufacet._data.lookup import Data, modalities_of
+from mufacet._data.lookup import Data
 from mufacet._data.modality import Modality, storage_order
 from mufacet._data.schema import Schema
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
@@ -34,13 +34,12 @@ class Dataset:
     """
 
     schema: Schema
-    assays: dict[str, Modality]
+    modalities: dict[str, Modality]
     groups: np.ndarray
     n_levels: tuple[int, ...]
     covariates: np.ndarray
     user_names: pd.Index
     user_rows: np.ndarray
-    axes: dict[str | None, tuple[pd.Index, pd.Index]]
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(names):,} {name}" for name, names in self.var_names.items())
@@ -74,13 +73,12 @@ class Dataset:
     @property
     def present(self) -> list[str]:
         """The modalities that the user's object has; a query may lack some of the model's."""
-        return [name for name, assay in self.assays.items() if assay.place is not None]
+        return [name for name, part in self.modalities.items() if part.slot is not None]
 
     @property
     def coverage(self) -> dict[str, float]:
         """The share of the model's features of each modality that the user's object has."""
-        places = {name: assay.place for name, assay in self.assays.items()}
-        return {name: 0.0 if place is None else float(np.mean(place.columns >= 0)) for name, place in places.items()}
+        return {name: float(np.mean(part.columns >= 0)) for name, part in self.modalities.items()}
 
     @property
     def has_unseen_levels(self) -> bool:
@@ -96,24 +94,33 @@ class Dataset:
     def fingerprint(self) -> str:
         """A digest of the barcodes and of a few cells' values, by which a loaded model knows its training data."""
         digest = hashlib.sha256("\n".join(map(str, self.obs_names)).encode())
-        for assay in self.assays.values():
-            block = assay.read(np.arange(min(4, self.n_cells)))
+        for part in self.modalities.values():
+            block = part.read(np.arange(min(4, self.n_cells)))
             digest.update(block.data.astype("<f4").tobytes() + block.indices.astype("<i8").tobytes())
         return digest.hexdigest()
 
     def resolve(self, modality: str) -> str:
         """Give the data set's name for a modality, which may be asked for by any usual name of its kind."""
-        holders = {assay.place.holder: name for name, assay in self.assays.items() if assay.place is not None}
-        return self.schema.resolve(modality if modality in self.assays else holders.get(modality, modality))
+        holders = {self.modalities[name].holder: name for name in self.present}
+        return self.schema.resolve(modality if modality in self.modalities else holders.get(modality, modality))
 
-    def describes(self, data: Data) -> bool:
-        """Tell whether an object still has the cells and features, in the same order, that were read from it."""
-        holders: dict[str | None, Data] = {None: data}
-        holders.update(modalities_of(data).items())
-        return data.obs_names.equals(self.user_names) and all(
-            key in holders and holders[key].obs_names.equals(cells) and holders[key].var_names.equals(features)
-            for key, (cells, features) in self.axes.items()
-        )
+    def has_same_cells(self, other: Self) -> bool:
+        """Tell whether another data set of the same schema holds these barcodes, values and covariates."""
+        arrays = [(self.groups, other.groups), (self.covariates, other.covariates)]
+        arrays += [(own.checksums, other.modalities[name].checksums) for name, own in self.modalities.items()]
+        return all(np.array_equal(*pair) for pair in arrays) and self.obs_names.equals(other.obs_names)
+
+    def covers(self, names: pd.Index) -> bool:
+        """Tell whether barcodes are those of the user's object, or what is left of them after filtering."""
+        if names.equals(self.user_names):
+            return True
+        return names.is_unique and self.user_names.is_unique and bool(names.isin(self.user_names).all())
+
+    def rows_of(self, names: pd.Index) -> np.ndarray:
+        """Give the row of each of the barcodes that the data set :meth:`covers`, or -1 for a cell that was left out."""
+        if names.equals(self.user_names):
+            return self.to_user_order(np.arange(self.n_cells), fill=-1)
+        return self.obs_names.get_indexer(names)
 
     def to_user_order(self, array: np.ndarray, fill: float = 0) -> np.ndarray:
         """Arrange one row a cell as in the user's ``obs_names``; cells that were left out get ``fill``."""
@@ -132,7 +139,7 @@ class Dataset:
             return self
         return replace(
             self,
-            assays={name: assay.take(rows) for name, assay in self.assays.items()},
+            modalities={name: part.take(rows) for name, part in self.modalities.items()},
             groups=self.groups[rows],
             covariates=self.covariates[rows],
             user_rows=self.user_rows[rows],
@@ -156,24 +163,22 @@ class Dataset:
         rows = np.asarray(rows)
         everything = len(rows) == self.n_cells and np.array_equal(rows, np.arange(self.n_cells))
         counts = {}
-        for name, assay in self.assays.items():
+        for name, part in self.modalities.items():
             features = self.schema.features[name]
-            matrix, panel = assay.read(None if everything else rows), assay.panel[rows]
-            counts[name] = Counts(
-                matrix, features.kind, panel, assay.panels, features.preferred, not features.is_counts
-            )
+            matrix, panel = part.read(None if everything else rows), part.panel[rows]
+            counts[name] = Counts(matrix, features.kind, panel, part.panels, features.preferred, not features.is_counts)
         return Chunk(rows, counts, self.groups[rows], self.n_levels, self.covariates[rows])
 
     def sample(self, size: int, seed: int, device: torch.device = HOST) -> Chunk:
         """Read at most ``size`` cells for a fit on ``device``, in order, with every batch and modality represented."""
         if self._on_disk:
-            per_cell = sum(reader.n_values / reader.fetch().shape[0] for reader, _ in self._on_disk)
+            per_cell = sum(reader.n_values / reader.fetch().shape[0] for reader in self._on_disk)
             limits.require_memory(
                 2 * BYTES_PER_VALUE * per_cell * min(size, self.n_cells),
                 f"Reading {min(size, self.n_cells):,} cells from disk",
                 "Remove rarely detected features from the file, or use a machine with more memory.",
             )
-        strata = [*self.groups.T, *(assay.panel + 1 for assay in self.assays.values())]
+        strata = [*self.groups.T, *(part.panel + 1 for part in self.modalities.values())]
         cells = self.read(np.arange(self.n_cells) if size >= self.n_cells else stratified_rows(strata, size, seed))
         limits.require_gpu_memory(len(cells), sum(counts.matrix.nnz for counts in cells.counts.values()), device)
         return cells
@@ -190,7 +195,7 @@ class Dataset:
         places = np.arange(self.n_cells)
         if shuffle_seed is not None:
             rng = np.random.default_rng(shuffle_seed)
-            unit = max((reader.unit_rows for reader, _ in self._on_disk), default=0)
+            unit = max((reader.unit_rows for reader in self._on_disk), default=0)
             run = max(1, size // _RUNS_PER_CHUNK // unit) * unit if unit else 1
             shuffled = (rng.permutation(-(-self.n_cells // run))[:, None] * run + np.arange(run)).ravel()
             places = shuffled[shuffled < self.n_cells]
@@ -200,12 +205,8 @@ class Dataset:
         return read_ahead(self.read, pieces)
 
     @property
-    def _on_disk(self) -> list[tuple[RowReader, np.ndarray]]:
-        return [
-            (assay.values, assay.place.rows)
-            for assay in self.assays.values()
-            if isinstance(assay.values, RowReader) and assay.place is not None
-        ]
+    def _on_disk(self) -> list[RowReader]:
+        return [part.values for part in self.modalities.values() if isinstance(part.values, RowReader)]
 
     @cached_property
     def storage_order(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Finding columns, embeddings and earlier results, with errors that say what is there instead."""
+"""Finding columns and embeddings, with errors that say what is there instead."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -62,7 +62,7 @@ def obs_column(data: Data, key: str) -> pd.Series:
     if values is None:
         inner = [f"{name}:{column}" for name, adata in modalities_of(data).items() for column in adata.obs.columns]
         columns = dict.fromkeys([*data.obs.columns, *inner])
-        raise KeyError(f"There is no column {key!r} in obs.{_run_first(key)} The columns are: {listing(columns, 30)}.")
+        raise KeyError(f"There is no column {key!r} in obs.{run_first(key)} The columns are: {listing(columns, 30)}.")
     return values
 
 
@@ -76,7 +76,7 @@ def get_embedding(data: Data, key: str) -> np.ndarray:
                     f"obsm[{key!r}] is in the modality {name!r}, not at the top level. Pass `mdata[{name!r}]`, or copy "
                     "it to `mdata.obsm` in the order of `mdata.obs_names`."
                 )
-        raise KeyError(f"There is no obsm[{key!r}].{_run_first(key)} The embeddings are: {listing(available)}.")
+        raise KeyError(f"There is no obsm[{key!r}].{run_first(key)} The embeddings are: {listing(available)}.")
     stored = data.obsm[key]
     points = np.ascontiguousarray(stored.toarray() if issparse(stored) else stored, dtype=np.float32)
     if points.ndim != 2:
@@ -87,40 +87,6 @@ def get_embedding(data: Data, key: str) -> np.ndarray:
             f"obsm[{key!r}] has NaN or infinite values in {broken.sum()} cells. Remove those cells or recompute it."
         )
     return points
-
-
-def get_result(data: Data, key: str, call: str | None = None) -> Mapping[str, Any]:
-    """Give ``uns[key]``; ``call``, such as ``"tl.markers"``, is named as the remedy where it is missing."""
-    if not isinstance(data.uns.get(key), Mapping):
-        stored = [name for name, entry in data.uns.items() if isinstance(entry, Mapping) and "params" in entry]
-        remedy = f" Run mufacet.{call} first." if call else _run_first(key)
-        raise KeyError(f"There is no result in uns[{key!r}].{remedy} The stored results are: {listing(stored)}.")
-    return data.uns[key]
-
-
-def facet_columns(data: Data, key: str = _keys.FACET) -> list[str]:
-    """List the ``obs`` columns of the facets stored under a key, in order."""
-    columns: list[str] = []
-    # A column with its own entry in uns comes from another call, whose key happens to end in a number.
-    while (column := _keys.facet(key, len(columns) + 1)) in data.obs.columns and column not in data.uns:
-        columns.append(column)
-    return columns
-
-
-def facet_keys(data: Data, use_rep: str) -> list[str]:
-    """List the keys of the sets of facets that were found in an embedding."""
-    return [key for key in results_with(data, "use_rep", use_rep) if facet_columns(data, key)]
-
-
-def results_with(data: Data, parameter: str, value: str) -> list[str]:
-    """List the keys in ``uns`` of the results that were computed with some value of a parameter."""
-    return [
-        key
-        for key, entry in data.uns.items()
-        if isinstance(entry, Mapping)
-        and isinstance(entry.get("params"), Mapping)
-        and str(entry["params"].get(parameter)) == value
-    ]
 
 
 def in_memory(table: Any) -> pd.DataFrame:
@@ -140,6 +106,7 @@ def _aligned(holder: Data, column: str, obs_names: pd.Index) -> pd.Series:
     return values.reindex(obs_names)
 
 
-def _run_first(key: str) -> str:
+def run_first(key: str) -> str:
+    """Name the call that writes a key, if it is a default one."""
     stem = key.removeprefix("X_").partition("_")[0]
     return f" Run mufacet.{_WRITERS[stem]} first." if stem in _WRITERS else ""

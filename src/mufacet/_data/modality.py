@@ -13,65 +13,71 @@ from mufacet._runtime.prefetch import read_ahead
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a modality came from, and so where its results go.
+class Modality:
+    """The checked values of a modality, with a row for each cell of a data set and a column for each model feature.
 
-    ``holder`` is its key in a MuData, or ``None`` for an AnnData, and ``slot`` is the matrix that was read. ``rows``
-    and ``columns`` give the position there of each of the data set's cells and features, or -1. ``owned`` lists all the
-    columns there that are this modality's.
+    ``panel`` and ``panels`` are as in :class:`~mufacet._data.chunk.Counts`, and ``checksums`` has a number a cell
+    that changes with any of its values.
+
+    The other fields say where the values came from, and so where results go. ``holder`` is the key in a MuData, or
+    ``None`` for an AnnData, and ``slot`` is the matrix that was read, or ``None`` if a query lacks the modality.
+    ``rows`` and ``columns`` give the position there of each cell and feature, or -1. ``owned`` lists all the columns
+    there that are this modality's.
     """
 
+    values: csr_matrix | RowReader
+    panel: np.ndarray
+    panels: np.ndarray
+    checksums: np.ndarray
+    has_nan: bool
     holder: str | None
-    slot: str
+    slot: str | None
     rows: np.ndarray
     columns: np.ndarray
     owned: np.ndarray
 
-
-@dataclass(frozen=True)
-class Modality:
-    """The values of a modality for every cell of a data set; ``place`` is ``None`` if a query lacks the modality."""
-
-    values: csr_matrix | RowReader
-    place: Place | None
-    panel: np.ndarray
-    panels: np.ndarray
-    has_nan: bool = False
-
     @classmethod
     def absent(cls, n_cells: int, n_features: int) -> Self:
         """Stand in for a modality that no cell has."""
-        empty = csr_matrix((n_cells, n_features), dtype=np.float32)
-        return cls(empty, None, np.full(n_cells, -1), np.ones((1, n_features), dtype=bool))
+        return cls(
+            values=csr_matrix((n_cells, n_features), dtype=np.float32),
+            panel=np.full(n_cells, -1),
+            panels=np.ones((1, n_features), dtype=bool),
+            checksums=np.zeros(n_cells, np.float32),
+            has_nan=False,
+            holder=None,
+            slot=None,
+            rows=np.full(n_cells, -1),
+            columns=np.full(n_features, -1),
+            owned=np.empty(0, int),
+        )
 
     def read(self, rows: np.ndarray | None) -> csr_matrix:
         """Give the values of some cells or, with no copy if they are in memory, of all."""
         if not isinstance(self.values, RowReader):
             return self.values if rows is None else self.values[rows]
-        assert self.place is not None
-        block = self.values.read(self.place.rows if rows is None else self.place.rows[rows])
+        block = self.values.read(np.arange(len(self.panel)) if rows is None else rows)
         if self.has_nan:
             drop_nan(block)
         return block
 
     def take(self, rows: np.ndarray) -> Self:
         """Keep some of the cells, reading nothing from disk."""
+        values = self.values.take(rows) if isinstance(self.values, RowReader) else self.values[rows]
         return replace(
-            self,
-            values=self.values if isinstance(self.values, RowReader) else self.values[rows],
-            place=None if self.place is None else replace(self.place, rows=self.place.rows[rows]),
-            panel=self.panel[rows],
+            self, values=values, panel=self.panel[rows], checksums=self.checksums[rows], rows=self.rows[rows]
         )
 
 
-def streamed_modalities(readers: dict[str, RowReader], rows: dict[str, np.ndarray], copy: bool) -> list[str]:
+def streamed_modalities(readers: dict[str, RowReader], copy: bool) -> list[str]:
     """Choose the modalities to leave where they are, refusing at once if the others cannot be held in memory."""
     large = [name for name, r in readers.items() if not (copy and r.in_memory) and r.n_values > limits.RESIDENT_VALUES]
     streamed = [name for name in large if not readers[name].by_column]
-    order = storage_order([(readers[name], rows[name]) for name in streamed]) if streamed else np.empty(0, int)
+    order = storage_order([readers[name] for name in streamed]) if streamed else np.empty(0, int)
     for name in list(streamed):
-        reader, visited = readers[name], rows[name][order]
-        blocks = reader.position(visited[visited >= 0]) // reader.block_rows
+        reader = readers[name]
+        visited = reader.position(order)
+        blocks = visited[visited >= 0] // reader.block_rows
         # Following another modality's order would unpack each compressed block many times over.
         if not reader.seekable and np.count_nonzero(np.diff(blocks)) > 4 * len(np.unique(blocks)):
             reader.require_resident(name, "is compressed and lists its cells in another order than the others")
@@ -85,20 +91,23 @@ def streamed_modalities(readers: dict[str, RowReader], rows: dict[str, np.ndarra
     return streamed
 
 
-def storage_order(on_disk: list[tuple[RowReader, np.ndarray]]) -> np.ndarray:
+def storage_order(readers: list[RowReader]) -> np.ndarray:
     """Order cells as the largest matrix stores them, then those that it lacks as the next does."""
-    largest_last = sorted(on_disk, key=lambda entry: entry[0].n_values)
-    return np.lexsort([np.where(rows >= 0, reader.position(rows), np.inf) for reader, rows in largest_last])
+    largest_last = sorted(readers, key=lambda reader: reader.n_values)
+    positions = [reader.position(np.arange(reader.n_rows)) for reader in largest_last]
+    return np.lexsort([np.where(position >= 0, position, np.inf) for position in positions])
 
 
-def scan_values(reader: RowReader, rows: np.ndarray, scan: Scan, *, stream: bool) -> csr_matrix | RowReader:
+def scan_values(reader: RowReader, scan: Scan, *, stream: bool) -> csr_matrix | RowReader:
     """Pass all values through ``scan``, and give them as a copy in memory or, when streaming, as their reader."""
     if not stream:
-        matrix = reader.read(rows)
-        scan.add(np.arange(len(rows)), matrix)
+        cells = np.arange(reader.n_rows)
+        matrix = reader.read(cells)
+        scan.add(cells, matrix)
         return matrix
-    order = storage_order([(reader, rows)])[: np.count_nonzero(rows >= 0)]
-    blocks = np.split(order, np.flatnonzero(np.diff(reader.position(rows[order]) // reader.block_rows)) + 1)
-    for cells, block in zip(blocks, read_ahead(lambda cells: reader.read(rows[cells]), blocks), strict=True):
+    order = storage_order([reader])
+    order = order[reader.position(order) >= 0]
+    blocks = np.split(order, np.flatnonzero(np.diff(reader.position(order) // reader.block_rows)) + 1)
+    for cells, block in zip(blocks, read_ahead(reader.read, blocks), strict=True):
         scan.add(cells, block)
     return reader

@@ -1,33 +1,42 @@
-"""From a MuData or AnnData, as training data or as a query, to a data set."""
+"""The one way in: from a MuData or AnnData, as training data or as a query, to a data set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mufacet._data.barcodes import pair_cells
-from mufacet._data.counts import Found, Layer, Wanted, check_same_scale, find_counts, slot_of, slots_named
+from mufacet._data.counts import Layer, check_same_scale, find_counts, slot_of, slots_named
 from mufacet._data.covariates import Covariates, CovariateSchema
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data, as_list
 from mufacet._data.matching import match_modalities
-from mufacet._data.modality import Modality, Place, scan_values, streamed_modalities
+from mufacet._data.modality import Modality, scan_values, streamed_modalities
 from mufacet._data.panels import measured_features, panels_of
 from mufacet._data.scan import Scan
 from mufacet._data.schema import Features, Schema, feature_ids
 from mufacet._data.sources import Modalities, Source, choose_sources
 from mufacet._runtime.log import listing, logger
 
+Keys = str | Sequence[str] | None
 
-@dataclass(frozen=True)
-class _Input:
-    """A modality's matrix, with the position in it of each of the model's features."""
 
-    source: Source
-    found: Found
-    columns: np.ndarray
-    known: Features | None = None
+def locate(
+    data: Data,
+    *,
+    modalities: Modalities = None,
+    layer: Layer = None,
+    require_counts: bool = True,
+) -> dict[str, Source]:
+    """Find each modality's matrix, reading only a few cells.
+
+    Without ``require_counts``, normalised values serve where there are no counts, and modalities may be of any kind.
+    """
+    sources = choose_sources(data, modalities, any_kind=not require_counts)
+    slots = slots_named(sources, layer)
+    return {s.name: find_counts(s, slots[s.name], "counts" if require_counts else "either") for s in sources}
 
 
 def read_dataset(
@@ -36,49 +45,46 @@ def read_dataset(
     modalities: Modalities = None,
     layer: Layer = None,
     batch_key: str | None = None,
-    categorical_covariate_keys: str | Sequence[str] | None = None,
-    continuous_covariate_keys: str | Sequence[str] | None = None,
+    categorical_covariate_keys: Keys = None,
+    continuous_covariate_keys: Keys = None,
     require_counts: bool = True,
     copy: bool = True,
 ) -> Dataset:
     """Check and align training data, leaving the object as it is.
 
-    Without ``require_counts``, normalised values serve where there are no counts, and modalities may be of any kind.
     Without ``copy``, a large matrix in memory is read where it is: the data set must not outlive the user's call.
     """
     if batch_key is not None and not isinstance(batch_key, str):
         raise TypeError("batch_key is the name of one column. Pass further ones in categorical_covariate_keys.")
-    sources = choose_sources(data, modalities, any_kind=not require_counts)
-    slots = slots_named(sources, layer)
-    wanted: Wanted = "counts" if require_counts else "either"
-    inputs = {s.name: _Input(s, find_counts(s, slots[s.name], wanted), np.arange(len(s.columns))) for s in sources}
-    cells, rows = _cells_in_order(data, inputs)
+    sources = locate(data, modalities=modalities, layer=layer, require_counts=require_counts)
+    cells, rows = _cells_in_order(data, sources)
     categorical = [*as_list(batch_key), *as_list(categorical_covariate_keys)]
-    columns = Covariates.read(data, cells, categorical, as_list(continuous_covariate_keys))
-    preferred = {source.name: _preferred(source) for source in sources}
-    batch = _batch(columns, batch_key, len(cells))
+    covariates = Covariates.read(data, cells, categorical, as_list(continuous_covariate_keys))
+    batch = _batch(covariates, batch_key, len(cells))
+    positions = {name: np.arange(len(source.columns)) for name, source in sources.items()}
+    named = slots_named(list(sources.values()), layer)
 
-    assays, features = {}, {}
-    for name, (assay, scan, measured) in _read_assays(inputs, rows, batch, copy).items():
-        source, found = inputs[name].source, inputs[name].found
+    read, features = {}, {}
+    for name, (modality, scan, measured) in _read(sources, rows, positions, batch, {}, copy).items():
+        source = sources[name]
         if not scan.has_counts.any():
             raise ValueError(f"Modality {name!r} has only zeros. Pass its counts, or leave it out with `modalities=`.")
         lacking = zip(batch.categories, ~measured, strict=True)
-        assays[name] = assay
+        read[name] = modality
         features[name] = Features(
             kind=source.kind,
             names=source.var.index.copy(deep=True),
             ids=feature_ids(source.var),
-            slot=slots[name],
-            is_counts=found.values.are_counts,
-            preferred=preferred[name],
+            slot=named[name],
+            is_counts=source.values.are_counts,
+            preferred=_preferred(source),
             detection=scan.detection().round(6),
             unmeasured={level: np.flatnonzero(lacks).tolist() for level, lacks in lacking if lacks.any()},
-            logged=None if found.values.are_counts else found.logged,
+            logged=None if source.values.are_counts else source.logged,
         )
-    kept = _cells_with_counts(assays)
-    schema = Schema(features, CovariateSchema.fit(columns.take(kept)), batch_key)
-    return _assemble(data, schema, inputs, assays, columns, cells, kept)
+    kept = _cells_with_counts(read)
+    schema = Schema(features, CovariateSchema.fit(covariates.take(kept)), batch_key)
+    return _assemble(data, schema, read, covariates, cells, kept)
 
 
 def read_query(
@@ -89,88 +95,117 @@ def read_query(
     layer: Layer = None,
     batch_key: str | None = None,
     copy: bool = True,
+    earlier: Dataset | None = None,
 ) -> Dataset:
-    """Check other data and align it to the modalities, features and covariates of the training data."""
+    """Check other data and align it to the modalities, features and covariates of the training data.
+
+    ``earlier`` is what was read from this very object before. It supplies the values of a modality that no longer
+    holds them, because it has been normalised in place.
+    """
     if batch_key is not None and schema.batch_key is None:
         raise ValueError(
             f"batch_key={batch_key!r} cannot be used, because the model was trained without batches. "
             "Leave it out, or train a model with batch_key."
         )
     matches = match_modalities(data, schema, modalities)
-    slots = slots_named([source for source, _ in matches.values()], layer)
-    inputs = {}
-    for name, (source, positions) in matches.items():
-        known = schema.features[name]
-        slot = slots[source.name]
-        if slot is None and known.slot is not None and slot_of(source.adata, known.slot) == known.slot:
-            slot = known.slot
-        found = find_counts(source, slot, "counts" if known.is_counts else "normalised")
-        check_same_scale(source, found, known.logged)
-        inputs[name] = _Input(source, found, positions, known)
-    cells, rows = _cells_in_order(data, inputs)
+    sources = {name: source for name, (source, _) in matches.items()}
+    positions = {name: found for name, (_, found) in matches.items()}
+    slots = slots_named(list(sources.values()), layer)
+    cells, rows = _cells_in_order(data, sources)
+    found = {}
+    for name, source in sources.items():
+        try:
+            found[name] = _query_counts(source, slots[source.name], schema.features[name])
+        except ValueError:
+            if earlier is None or name not in earlier.present or not earlier.covers(data.obs_names):
+                raise
+    read = {name: Modality.absent(len(cells), len(features.names)) for name, features in schema.features.items()}
+    if earlier is not None and len(found) < len(sources):
+        at = earlier.rows_of(data.obs_names)[cells]
+        cells, rows = cells[at >= 0], {name: own[at >= 0] for name, own in rows.items()}
+        read = {name: modality.take(np.arange(len(cells))) for name, modality in read.items()}
+        for name in sources.keys() - found.keys():
+            place = _place(sources[name], rows[name], positions[name])
+            read[name] = replace(earlier.modalities[name].take(at[at >= 0]), **place)
+
     renamed = {} if batch_key is None or schema.batch_key is None else {schema.batch_key: batch_key}
-    columns = schema.design.read_query(data, cells, renamed)
-
-    read = _read_assays(inputs, rows, _batch(columns, schema.batch_key, len(cells)), copy)
-    assays = {
-        name: read[name][0] if name in read else Modality.absent(len(cells), len(features.names))
-        for name, features in schema.features.items()
-    }
-    return _assemble(data, schema, inputs, assays, columns, cells, _cells_with_counts(assays))
+    covariates = schema.design.read_query(data, cells, renamed)
+    batch = _batch(covariates, schema.batch_key, len(cells))
+    read |= {name: parts[0] for name, parts in _read(found, rows, positions, batch, schema.features, copy).items()}
+    return _assemble(data, schema, read, covariates, cells, _cells_with_counts(read))
 
 
-def _cells_in_order(data: Data, inputs: dict[str, _Input]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def _query_counts(source: Source, slot: str | None, known: Features) -> Source:
+    if slot is None and known.slot is not None and slot_of(source.adata, known.slot) == known.slot:
+        slot = known.slot
+    source = find_counts(source, slot, "counts" if known.is_counts else "normalised")
+    check_same_scale(source, known.logged)
+    return source
+
+
+def _cells_in_order(data: Data, sources: dict[str, Source]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Sort by barcode the cells that any chosen modality lists, and give their rows in each."""
-    paired = pair_cells(data.obs_names, [entry.source for entry in inputs.values()])
+    paired = pair_cells(data.obs_names, list(sources.values()))
     cells = data.obs_names.argsort(kind="stable")
     cells = cells[np.any([rows[cells] >= 0 for rows in paired.values()], axis=0)]
-    return cells, {name: paired[entry.source.name][cells] for name, entry in inputs.items()}
+    return cells, {name: paired[source.name][cells] for name, source in sources.items()}
 
 
-def _batch(columns: Covariates, batch_key: str | None, n_cells: int) -> pd.Categorical:
-    return (
-        pd.Categorical.from_codes(np.zeros(n_cells, int), [""]) if batch_key is None else columns.categorical[batch_key]
-    )
+def _batch(covariates: Covariates, batch_key: str | None, n_cells: int) -> pd.Categorical:
+    if batch_key is None:
+        return pd.Categorical.from_codes(np.zeros(n_cells, int), [""])
+    return covariates.categorical[batch_key]
 
 
-def _read_assays(
-    inputs: dict[str, _Input], rows: dict[str, np.ndarray], batch: pd.Categorical, copy: bool
+def _read(
+    sources: dict[str, Source],
+    rows: dict[str, np.ndarray],
+    positions: dict[str, np.ndarray],
+    batch: pd.Categorical,
+    known: dict[str, Features],
+    copy: bool,
 ) -> dict[str, tuple[Modality, Scan, np.ndarray]]:
-    """Give each modality with its tallies and the features that each batch measured."""
-    readers = {name: entry.found.reader.select(entry.columns) for name, entry in inputs.items()}
-    streamed = streamed_modalities(readers, rows, copy)
+    """Give each modality with its tallies and the features that each batch measured.
+
+    ``positions`` places the model's features in each source, and ``known`` describes them if this is a query.
+    """
+    readers = {name: source.reader.select(positions[name]).take(rows[name]) for name, source in sources.items()}
+    streamed = streamed_modalities(readers, copy)
     read = {}
-    for name, entry in inputs.items():
-        source, stored = entry.source, entry.columns >= 0
-        where = f"{entry.found.place} of modality {source.name!r}"
-        is_adt, compared = (entry.known or source).kind == "adt", len(batch.categories) > 1 or entry.known is not None
-        scan = Scan(where, is_adt, batch.codes.astype(np.int64), stored, by_batch=is_adt or compared)
-        values = scan_values(readers[name], rows[name], scan, stream=name in streamed)
-        measured = measured_features(scan, list(batch.categories), entry.known)
-        columns = np.where(stored, source.columns[entry.columns], -1)
-        place = Place(source.holder, entry.found.slot, rows[name], columns, source.columns)
-        read[name] = Modality(values, place, *panels_of(scan, measured), scan.has_nan), scan, measured
+    for name, source in sources.items():
+        where = f"{source.place} of modality {source.name!r}"
+        is_adt, compared = known.get(name, source).kind == "adt", len(batch.categories) > 1 or name in known
+        scan = Scan(where, is_adt, batch.codes.astype(np.int64), positions[name] >= 0, by_batch=is_adt or compared)
+        values = scan_values(readers[name], scan, stream=name in streamed)
+        measured = measured_features(scan, list(batch.categories), known.get(name))
+        place = _place(source, rows[name], positions[name])
+        read[name] = Modality(values, *panels_of(scan, measured), scan.checksums, scan.has_nan, **place), scan, measured
     return read
 
 
-def _cells_with_counts(assays: dict[str, Modality]) -> np.ndarray:
-    kept = np.flatnonzero(np.any([assay.panel >= 0 for assay in assays.values()], axis=0))
+def _place(source: Source, rows: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
+    """Give the fields of a modality that say where it is in the user's object."""
+    columns = np.where(positions >= 0, source.columns[positions], -1)
+    return {"holder": source.holder, "slot": source.slot, "rows": rows, "columns": columns, "owned": source.columns}
+
+
+def _cells_with_counts(modalities: dict[str, Modality]) -> np.ndarray:
+    kept = np.flatnonzero(np.any([modality.panel >= 0 for modality in modalities.values()], axis=0))
     if not len(kept):
-        raise ValueError(f"No cell has any counts in the features of {listing(assays)}. Pass raw counts.")
+        raise ValueError(f"No cell has any counts in the features of {listing(modalities)}. Pass raw counts.")
     return kept
 
 
 def _assemble(
     data: Data,
     schema: Schema,
-    inputs: dict[str, _Input],
-    assays: dict[str, Modality],
-    columns: Covariates,
+    modalities: dict[str, Modality],
+    covariates: Covariates,
     cells: np.ndarray,
     kept: np.ndarray,
 ) -> Dataset:
     if len(kept) < len(cells):
-        assays = {name: assay.take(kept) for name, assay in assays.items()}
+        modalities = {name: modality.take(kept) for name, modality in modalities.items()}
     if len(kept) < data.n_obs:
         logger.warning(
             "%d of %d cells have no counts in any modality and are left out. A model gives such cells an "
@@ -178,10 +213,8 @@ def _assemble(
             data.n_obs - len(kept),
             data.n_obs,
         )
-    sources = [entry.source for entry in inputs.values()]
-    axes = {s.holder: (s.adata.obs_names.copy(deep=True), s.adata.var_names.copy(deep=True)) for s in sources}
-    encoded = schema.design.encode(columns.take(kept), len(kept))
-    return Dataset(schema, assays, *encoded, data.obs_names.copy(deep=True), cells[kept], axes)
+    encoded = schema.design.encode(covariates.take(kept), len(kept))
+    return Dataset(schema, modalities, *encoded, data.obs_names.copy(deep=True), cells[kept])
 
 
 def _preferred(source: Source) -> np.ndarray | None:

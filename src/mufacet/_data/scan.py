@@ -33,6 +33,8 @@ class Scan:
         self.n_batches = int(self.batch.max()) + 1
         self.has_counts = np.zeros(len(self.batch), dtype=bool)
         self.has_nan = False
+        self.checksums = np.zeros(len(self.batch), np.float32)
+        self._checksum_weights = 1 + np.random.default_rng(0).random(self.n_features, np.float32)
         self._with_values = np.zeros(len(self.batch), dtype=bool)
         self._detected = np.zeros(self.n_features)
         self.detected_by_batch = np.zeros((self.n_batches if self.by_batch else 0, self.n_features), np.int32)
@@ -48,6 +50,7 @@ class Scan:
         if block.nnz and np.isinf(block.data.max()):
             raise ValueError(f"{self.where} has infinite values. Pass raw counts, or name their matrix with `layer=`.")
         self.has_counts[cells] = np.diff(block.indptr) > 0
+        self.checksums[cells] = block @ self._checksum_weights
         for start in range(0, len(cells) if self.by_batch else 0, _TALLIED_CELLS):
             bounds = block.indptr[start : start + _TALLIED_CELLS + 1]
             slots = np.repeat(self.batch[cells[start : start + _TALLIED_CELLS]] * self.n_features, np.diff(bounds))

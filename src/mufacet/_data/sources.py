@@ -12,6 +12,8 @@ from mudata import MuData
 from mufacet._data.chunk import Kind
 from mufacet._data.kinds import KINDS, feature_type_column, is_unrelated, kind_named, kind_suggested, resolve_name
 from mufacet._data.lookup import Data, as_list, in_memory
+from mufacet._data.values import Values
+from mufacet._io.matrices import RAW, RowReader, X
 from mufacet._runtime.log import listing, logger
 
 Modalities: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
@@ -24,7 +26,9 @@ _MUON_NAMES: dict[Kind | None, str] = {"rna": "rna", "atac": "atac", "adt": "pro
 class Source:
     """A modality as the user holds it: the ``columns`` of ``adata``, which ``var`` describes.
 
-    ``holder`` is the key of ``adata`` in a MuData, or ``None`` where the data is that AnnData itself.
+    ``holder`` is the key of ``adata`` in a MuData, or ``None`` where the data is that AnnData itself. ``slot`` is the
+    matrix to read. Once it has been inspected, ``values`` says what it holds, and ``logged`` whether normalised values
+    are evidently logarithms.
     """
 
     name: str
@@ -33,6 +37,27 @@ class Source:
     adata: AnnData
     columns: np.ndarray
     var: pd.DataFrame
+    slot: str = X
+    values: Values = Values.WHOLE
+    logged: bool | None = None
+
+    @property
+    def place(self) -> str:
+        """The matrix as a message names it."""
+        return {X: "X", RAW: "raw"}.get(self.slot, f"layers[{self.slot!r}]")
+
+    @property
+    def stored_columns(self) -> np.ndarray:
+        """The features' positions in the matrix, or -1. ``raw`` also keeps those that were filtered out later."""
+        if self.slot != RAW or self.adata.var_names.equals(names := pd.Index(self.adata.raw.var_names)):
+            return self.columns
+        unique = np.flatnonzero(~names.duplicated(keep=False))
+        return np.append(unique, -1)[names[unique].get_indexer(self.var.index)]
+
+    @property
+    def reader(self) -> RowReader:
+        """A reader of the matrix."""
+        return RowReader.of(self.adata, self.slot, self.stored_columns)
 
 
 def find_sources(data: Data) -> dict[str, Source]:

@@ -9,6 +9,7 @@ from mufacet._data.chunk import Counts
 from mufacet._embedding.normalization import Normalizer, feature_moments
 from mufacet._fitted import Fitted
 from mufacet._linalg.sparse import SparseMatrix
+from mufacet._linalg.svd import randomized_svd
 
 N_COMPONENTS = {"rna": 40, "atac": 24, "adt": 40, "other": 24}
 OVERSAMPLING = 8
@@ -39,12 +40,6 @@ def spike_reliability(variances: Tensor, n_cells: int, n_features: int) -> Tenso
     margin = 1.05 + 4 * min(n_cells, n_features) ** (-2 / 3)
     has_signal = variances.max() > margin * (1 + aspect**0.5) ** 2
     return torch.where(has_signal & (spike > aspect**0.5), (1 - aspect / spike**2) / (1 + 1 / spike), 0)
-
-
-def orthonormal(columns: Tensor) -> Tensor:
-    """Give an orthonormal basis of the columns."""
-    # MPS has no QR.
-    return torch.linalg.qr(columns.cpu() if columns.is_mps else columns).Q.to(columns.device)
 
 
 class PCA(Fitted):
@@ -81,13 +76,11 @@ class PCA(Fitted):
 
         n_kept = max(1, min(N_COMPONENTS[counts.kind], n_features, n_cells - 1))
         width = min(n_kept + OVERSAMPLING, n_features, n_cells)
-        basis = torch.randn(values.shape[0], width, generator=torch.Generator().manual_seed(seed)).to(device)
-        for _ in range(N_POWER_STEPS):
-            basis = orthonormal(centered.times(feature_side(basis)))
-        span = feature_side(basis)
-        squares, rotation = torch.linalg.eigh((span.T @ span).cpu().double())
-        n_kept = min(n_kept, max(1, int((squares > 1e-6 * squares[-1]).sum())))
-        loadings = normalize(span @ rotation.flip(1)[:, :n_kept].float().to(device), dim=0)
+        start = torch.randn(values.shape[0], width, generator=torch.Generator().manual_seed(seed)).to(device)
+        _, right = randomized_svd(centered.times, feature_side, start, N_POWER_STEPS)
+        squares = right.square().sum(0)
+        n_kept = min(n_kept, max(1, int((squares > 1e-6 * squares[0]).sum())))
+        loadings = normalize(right[:, :n_kept], dim=0)
         self.loadings = loadings * loadings.gather(0, loadings.abs().argmax(0, keepdim=True)).sign()
 
         scores = centered.times(self.loadings)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mufacet._data.lookup import Data, facet_columns, get_result
+from mufacet._data.lookup import Data
+from mufacet._results.stored import facet_columns, get_result
 
 
 def explanation_key(facet_key: str) -> str:

@@ -22,13 +22,13 @@ BYTES_PER_VALUE = 8
 class RowReader:
     """Some ``columns`` of a matrix in memory, in a file or in a dask array; a column of -1 reads as zeros.
 
-    ``fetch`` gives the matrix anew for each read, because writing a backed object closes its file. ``parent_rows``
-    places the rows of a view in that matrix.
+    ``fetch`` gives the matrix anew for each read, because writing a backed object closes its file. ``stored_rows``
+    places the rows in that matrix, if they are not all of it in order.
     """
 
     fetch: Callable[[], Any]
     columns: np.ndarray
-    parent_rows: np.ndarray | None = None
+    stored_rows: np.ndarray | None = None
 
     @classmethod
     def of(cls, adata: AnnData, slot: str, columns: np.ndarray) -> Self:
@@ -51,10 +51,14 @@ class RowReader:
         """Keep or reorder columns; -1 adds an empty one."""
         return replace(self, columns=np.where(columns >= 0, self.columns[columns], -1))
 
+    def take(self, rows: np.ndarray) -> Self:
+        """Keep or reorder rows, reading nothing; -1 adds an empty one."""
+        return replace(self, stored_rows=self.position(rows))
+
     @property
     def n_rows(self) -> int:
         """The number of rows."""
-        return self.fetch().shape[0] if self.parent_rows is None else len(self.parent_rows)
+        return self.fetch().shape[0] if self.stored_rows is None else len(self.stored_rows)
 
     @property
     def in_memory(self) -> bool:
@@ -117,13 +121,14 @@ class RowReader:
         )
 
     def position(self, rows: np.ndarray) -> np.ndarray:
-        """Give the places of rows in the stored matrix."""
-        return rows if self.parent_rows is None else self.parent_rows[rows]
+        """Give the places of rows in the stored matrix, or -1 for empty ones."""
+        return rows if self.stored_rows is None else np.where(rows >= 0, self.stored_rows[rows], -1)
 
     def read(self, rows: np.ndarray) -> csr_matrix:
         """Copy rows, in the order given; a row of -1 reads as empty."""
-        present = rows >= 0
-        positions = self.position(rows[present])
+        positions = self.position(rows)
+        present = positions >= 0
+        positions = positions[present]
         matrix = self.fetch()
         if not len(positions):
             return csr_matrix((len(rows), len(self.columns)), dtype=np.float32)

@@ -1,4 +1,4 @@
-"""A saved model on disk: one JSON manifest, and the safetensors file that it names by checksum.
+"""A saved model on disk: one JSON manifest, and the files of weights and data that it names by checksum.
 
 Replacing the manifest is the only step that changes which model a folder holds, so a save is atomic.
 """
@@ -6,8 +6,7 @@ Replacing the manifest is the only step that changes which model a folder holds,
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,31 +41,45 @@ class ModelFolder:
         """Refuse to replace a model unasked, or ever to replace something else."""
         if self.path.exists() and not self.path.is_dir():
             raise FileExistsError(f"{self.path} is a file. A model is saved as a folder: choose another path.")
+        if self.manifest.exists() and self._own_description() is None:
+            raise FileExistsError(f"{self.manifest} is not part of a model. Choose another folder or prefix.")
         if self.manifest.exists() and not overwrite:
             raise FileExistsError(f"{self.path} already holds a model. Pass overwrite=True, or choose another folder.")
 
-    def write(self, description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
-        """Save a model, leaving an earlier one whole if anything fails."""
+    def write(
+        self, description: dict[str, Any], tensors: dict[str, torch.Tensor], write_data: Callable[[str], None] | None
+    ) -> None:
+        """Save a model, and with ``write_data`` its ``description["data_file"]``. A failure leaves one whole model."""
+        earlier = self._own_description()
+        if write_data is not None:
+            self._check_replaceable(self.file(description["data_file"]), earlier)
         # Copies, because safetensors refuses tensors that share memory.
         weights = safetensors.torch.save({name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()})
-        checksum = hashlib.sha256(weights).hexdigest()
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION, "mufacet_version": __version__}
-        text = json.dumps(header | {"sha256": checksum} | description, default=_encode)
-        weights_file = self._weights_file(checksum)
-        is_new = not weights_file.exists()
-        with replacing(weights_file) as temporary:
-            temporary.write_bytes(weights)
+        header: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION, "mufacet_version": __version__}
+        description = header | {"sha256": hashlib.sha256(weights).hexdigest()} | description
+        superseded = self._files_of(earlier)
         try:
+            with replacing(self._weights_file(description["sha256"])) as temporary:
+                temporary.write_bytes(weights)
+            if write_data is not None:
+                description["data_token"] = uuid4().hex
+                with replacing(self._staged_data_file(description)) as temporary:
+                    write_data(os.fspath(temporary))
+                    description["data_sha256"] = _sha256(temporary)
             with replacing(self.manifest) as temporary:
-                temporary.write_text(text, encoding="utf-8")
-        except OSError:
-            if is_new:
-                weights_file.unlink()
-            raise
-        superseded = re.compile(re.escape(self.prefix) + r"weights-[0-9a-f]{16}\.safetensors")
-        for file in self.path.iterdir():
-            if superseded.fullmatch(file.name) and file != weights_file:
-                file.unlink()
+                temporary.write_text(json.dumps(description, default=_encode), encoding="utf-8")
+        finally:
+            current = self._files_of(self._own_description())
+            for file in (superseded | self._files_of(description)) - current:
+                file.unlink(missing_ok=True)
+        if write_data is not None:
+            os.replace(self._staged_data_file(description), self.file(description["data_file"]))
+
+    def data_file(self, description: dict[str, Any]) -> Path:
+        """Give the file of a model's data, which is still under its staged name if saving ended just before that."""
+        if "data_token" in description and (staged := self._staged_data_file(description)).exists():
+            return staged
+        return self.file(description["data_file"])
 
     def read_description(self) -> dict[str, Any]:
         """Read the manifest, checking that this version understands it."""
@@ -108,6 +121,36 @@ class ModelFolder:
                 "Copy the whole folder again, or save the model anew."
             ) from error
 
+    def _own_description(self) -> dict[str, Any] | None:
+        """Read the manifest, unless there is none or it is another program's file."""
+        with suppress(OSError, ValueError):
+            description = json.loads(self.manifest.read_text(encoding="utf-8"))
+            if isinstance(description, dict) and description.get("format") == FORMAT:
+                return description
+        return None
+
+    def _files_of(self, description: dict[str, Any] | None) -> set[Path]:
+        """Give the files whose names belong to one save alone."""
+        if description is None:
+            return set()
+        staged = [self._staged_data_file(description)] if "data_token" in description else []
+        return {self._weights_file(description["sha256"]), *staged}
+
+    def _check_replaceable(self, file: Path, earlier: dict[str, Any] | None) -> None:
+        if not file.exists():
+            return
+        if earlier is not None and file == self.file(earlier["data_file"] or ""):
+            # Format 1 has no checksum of the data, and a save that was cut short left that of the model before.
+            if "data_sha256" not in earlier or self.data_file(earlier) != file:
+                return
+            if _sha256(file) == earlier["data_sha256"]:
+                return
+        raise FileExistsError(f"{file} is not part of a model, or has changed since. Choose another folder or prefix.")
+
+    def _staged_data_file(self, description: dict[str, Any]) -> Path:
+        suffix = Path(description["data_file"]).suffix
+        return self.file(f"data-{bytes.fromhex(description['data_token']).hex()}{suffix}")
+
     def _weights_file(self, checksum: str) -> Path:
         # Going through bytes keeps a manifest from naming a file elsewhere.
         return self.file(f"weights-{bytes.fromhex(checksum)[:8].hex()}.safetensors")
@@ -126,6 +169,11 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(FileNotFoundError):
             temporary.unlink()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _encode(value: Any) -> Any:

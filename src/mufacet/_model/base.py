@@ -2,30 +2,31 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
 from mufacet import _keys
+from mufacet._checks import check_count
 from mufacet._data.counts import Layer
 from mufacet._data.dataset import Dataset
-from mufacet._data.lookup import Data, as_list, facet_keys, find_obs_column
-from mufacet._data.reading import read_dataset, read_query
+from mufacet._data.lookup import Data, as_list, find_obs_column, obs_column
+from mufacet._data.reading import locate, read_dataset, read_query
 from mufacet._data.schema import Schema
 from mufacet._data.sources import Modalities
 from mufacet._io.model_folder import ModelFolder
 from mufacet._model.estimates import check_library_size, estimate_table, table_columns
-from mufacet._model.following import follow
-from mufacet._model.persistence import copy_model, load_model, pickled_state, restore_pickled, save_model
-from mufacet._model.reference import N_NEIGHBORS, Reference
+from mufacet._model.persistence import copy_model, load_model, pickled_state, save_model
+from mufacet._model.projection import Estimator, Projection
+from mufacet._model.reference import N_NEIGHBORS, Reference, holds_embedding
 from mufacet._model.scvi_base import ManagerlessModel, registry_of
-from mufacet._model.setups import claim_setup, remember_setup
-from mufacet._results.writer import as_clustering
+from mufacet._results.stored import facet_keys
 from mufacet._runtime.devices import resolve_device
-from mufacet._runtime.log import listing
+from mufacet._runtime.log import listing, muted
 
 
 class MultiomeModel(ManagerlessModel):
@@ -36,19 +37,20 @@ class MultiomeModel(ManagerlessModel):
     # Saved as JSON and restored by ``load``, which does not call ``__init__``.
     _saved_attributes: ClassVar[tuple[str, ...]] = ("init_params_", "history_", "key_")
 
-    # The counts of ``adata``; the same again if that is the training data.
     _dataset: Dataset | None
-    _training_dataset: Dataset | None
 
-    __getstate__, __setstate__ = pickled_state, restore_pickled
+    __getstate__ = pickled_state
     __copy__ = __deepcopy__ = copy_model
 
     def __init__(self, mdata: Data) -> None:
-        arguments, dataset = claim_setup(type(self).__name__, mdata)
-        dataset = dataset or read_dataset(mdata, **arguments, require_counts=self._require_counts)
-        self._initialize(dataset.schema, arguments, dataset.n_cells)
-        self._adata = mdata
-        self._dataset = self._training_dataset = dataset
+        arguments = getattr(mdata, self._setup_attribute(), None)
+        if arguments is None:
+            raise ValueError(
+                f"This object has not been set up. Call {type(self).__name__}.setup_mudata on it first, not on a copy."
+            )
+        dataset = read_dataset(mdata, **arguments, require_counts=self._require_counts)
+        self._initialize(dataset.schema, dict(arguments), dataset.n_cells)
+        self._adata, self._dataset, self._has_training_data = mdata, dataset, True
 
     def _initialize(self, schema: Schema, setup_args: dict[str, Any], n_cells: int) -> None:
         super().__init__(registry=registry_of(type(self).__name__, setup_args, schema, n_cells))
@@ -57,11 +59,12 @@ class MultiomeModel(ManagerlessModel):
         self.init_params_: dict[str, Any] = {}
         # The key of this model's results, by which the facets of its embedding are known.
         self.key_ = type(self).__name__.lower()
-        self._dataset = self._training_dataset = None
+        # What was read from ``adata``, whether that is the training data, and what the model says of it.
+        self._dataset = None
+        self._has_training_data = False
+        self._projection: Projection | None = None
         self._saved_fingerprint = ""
         self._saved_reference = Reference()
-        # What ``_embed`` worked out for the model's own cells, and for a query while it is in use.
-        self._embedded: WeakKeyDictionary[Dataset, Any] = WeakKeyDictionary()
 
     @classmethod
     def setup_mudata(
@@ -74,7 +77,7 @@ class MultiomeModel(ManagerlessModel):
         categorical_covariate_keys: Sequence[str] | None = None,
         continuous_covariate_keys: Sequence[str] | None = None,
     ) -> None:
-        """Check a MuData or AnnData and take a copy of its counts for a model. Nothing is written to it.
+        """Say how a MuData or AnnData is to be read when a model is built on it. No key is added to it.
 
         Parameters
         ----------
@@ -98,8 +101,13 @@ class MultiomeModel(ManagerlessModel):
             "categorical_covariate_keys": _optional_list(categorical_covariate_keys),
             "continuous_covariate_keys": _optional_list(continuous_covariate_keys),
         }
-        dataset = read_dataset(mdata, **arguments, require_counts=cls._require_counts)
-        remember_setup(cls.__name__, mdata, arguments, dataset)
+        # Building the model reads all the values, and logs what it finds.
+        with muted():
+            locate(mdata, modalities=modalities, layer=layer, require_counts=cls._require_counts)
+        for keys in (batch_key, categorical_covariate_keys, continuous_covariate_keys):
+            for key in as_list(keys):
+                obs_column(mdata, key)
+        setattr(mdata, cls._setup_attribute(), arguments)
 
     @classmethod
     def setup_anndata(cls, adata: Data, **kwargs: Any) -> None:
@@ -114,20 +122,28 @@ class MultiomeModel(ManagerlessModel):
     @adata.setter
     def adata(self, data: Data) -> None:
         fingerprint, dataset = self._fingerprint(), read_query(data, self.schema)
-        self._adata, self._dataset, self._saved_fingerprint = data, dataset, fingerprint
-        self._training_dataset = dataset if dataset.fingerprint == fingerprint else None
+        self._adata, self._dataset, self._projection, self._saved_fingerprint = data, dataset, None, fingerprint
+        self._has_training_data = dataset.fingerprint == fingerprint
 
     @property
     def dataset(self) -> Dataset:
-        """The checked and aligned counts of :attr:`adata`."""
+        """The checked and aligned counts of :attr:`adata`, as they were when the model was built or loaded."""
         if self._dataset is None:
             raise ValueError("This model was loaded without data. Pass the cells as `mdata`, here or to `load`.")
         return self._dataset
 
+    @property
+    @abstractmethod
+    def modality_weights(self) -> dict[str, float]:
+        """Each modality's share of the signal."""
+
     def get_latent_representation(
         self,
         mdata: Data | None = None,
+        indices: Sequence[int] | np.ndarray | None = None,
         *,
+        adata: Data | None = None,
+        batch_size: int | None = None,
         modalities: Modalities = None,
         layer: Layer = None,
         batch_key: str | None = None,
@@ -136,18 +152,26 @@ class MultiomeModel(ManagerlessModel):
 
         Parameters
         ----------
-        mdata
-            New cells, which may have features in another order or missing, unseen batches, or fewer modalities.
+        mdata, adata
+            Two names for new cells, which may have features in another order or missing, unseen batches, or fewer
+            modalities.
+        indices
+            The positions of the cells to give, or a mask. By default all.
+        batch_size
+            The most cells that are worked on at once. It bounds the memory used, and changes no result.
         modalities, layer, batch_key
             Which modalities of ``mdata`` to use, and where its counts and batches are, if that is not evident.
 
         Returns
         -------
-        A float32 array with a row for each of ``mdata.obs_names``.
+        A float32 array with a row for each of ``mdata.obs_names``, or for each of ``indices``.
         """
         self._require_trained()
-        dataset = self._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        return dataset.to_user_order(self._embed(dataset))
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        dataset = self.read(_either(mdata, adata), modalities=modalities, layer=layer, batch_key=batch_key)
+        rows = pd.RangeIndex(len(dataset.user_names))[slice(None) if indices is None else np.atleast_1d(indices)]
+        return dataset.to_user_order(self.project(dataset, batch_size).embedding)[rows]
 
     def predict(
         self,
@@ -180,14 +204,11 @@ class MultiomeModel(ManagerlessModel):
         """
         self._require_trained()
         check_n_neighbors(n_neighbors)
-        reference = self._reference(labels)
-        dataset = self._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        embedding = self._embed(dataset)
-        codes, confidence = self._assign(dataset, embedding)
-        table = {
-            self.key_: as_clustering(dataset.to_user_order(codes), getattr(self, "n_clusters", None)),
-            _keys.confidence(self.key_): dataset.to_user_order(confidence).astype(np.float32),
-        }
+        reference = self.reference(labels)
+        dataset = self.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        projection = self.project(dataset)
+        embedding = projection.embedding
+        table = dict(zip((self.key_, _keys.confidence(self.key_)), projection.clustering(), strict=True))
         for column in reference.voters:
             table[column], table[_keys.confidence(column)] = reference.transfer(column, dataset, embedding, n_neighbors)
         return pd.DataFrame(table, index=dataset.user_names)
@@ -223,13 +244,12 @@ class MultiomeModel(ManagerlessModel):
         Cells by features: expected counts for RNA and ADT, and the probability of a fragment for ATAC.
         """
         self._require_trained()
-        dataset = self._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        dataset = self.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         name = dataset.resolve(modality)
         check_library_size(library_size, dataset, [name])
         columns = table_columns(dataset, name, features)
-        return estimate_table(
-            dataset, dataset.var_names[name][columns], self._estimator(dataset, name, columns, library_size)
-        )
+        estimate = partial(self.estimator(dataset, library_size=library_size), name, columns)
+        return estimate_table(dataset, dataset.var_names[name][columns], estimate)
 
     def save(
         self,
@@ -261,7 +281,7 @@ class MultiomeModel(ManagerlessModel):
         folder.check_free(overwrite=overwrite)
         if save_anndata and self.adata is None:
             raise ValueError("save_anndata=True, but this model was loaded without data.")
-        save_model(self, self._reference(labels), folder, self.adata if save_anndata else None)
+        save_model(self, self.reference(labels), folder, self.adata if save_anndata else None)
 
     @classmethod
     def load(
@@ -269,6 +289,7 @@ class MultiomeModel(ManagerlessModel):
         dir_path: str | os.PathLike[str],
         adata: Data | None = None,
         accelerator: str = "auto",
+        device: int | str = "auto",
         *,
         mdata: Data | None = None,
         prefix: str | None = None,
@@ -283,87 +304,68 @@ class MultiomeModel(ManagerlessModel):
             Two names for the object that methods use when they are given none: the training data or a query.
         accelerator
             ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
+        device
+            The number of a GPU, or a name such as ``"cuda:1"`` or ``"cpu"``.
         prefix
             The prefix given to :meth:`save`.
         """
-        if adata is not None and mdata is not None:
-            raise TypeError("`adata` and `mdata` are two names for one argument. Pass one.")
-        device = resolve_device(accelerator)
-        model = load_model(cls, ModelFolder(dir_path, prefix), mdata if adata is None else adata)
-        model.to_device(device)
+        target = resolve_device(accelerator, device)
+        model = load_model(cls, ModelFolder(dir_path, prefix), _either(mdata, adata))
+        model.to_device(target)
         return model
 
-    @abstractmethod
-    def _embed(self, dataset: Dataset) -> np.ndarray:
-        """Give the float32 embedding of a data set's cells, in its order."""
-
-    @abstractmethod
-    def _assign(self, dataset: Dataset, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give the cluster code of each of a data set's cells, and the confidence in it."""
-
-    @abstractmethod
-    def _estimator(
-        self, dataset: Dataset, name: str, features: np.ndarray, library_size: float | None
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        """Give a function from rows of a data set to float32 estimates of some features of a modality."""
-
-    @classmethod
-    def _check_model(cls, model: object) -> None:
-        """Refuse a ``model=`` argument that cannot map cells."""
-        if not isinstance(model, cls):
-            expected = "SCMCS or SCMNMF" if cls is MultiomeModel else cls.__name__
-            raise TypeError(
-                f"`model` must be a trained {expected}, not a {type(model).__name__}. Open a saved one with `load`."
-            )
-        model._require_trained()
-
-    def _begin_training(self) -> Dataset:
-        """Give the training data, and forget the voters that were embedded by earlier weights."""
-        if self._training_dataset is None:
-            raise ValueError(
-                "This model was loaded without its training data, so it can map cells but not train. "
-                f"To train on other data, call {type(self).__name__}.setup_mudata and build a new model."
-            )
-        self._saved_reference = Reference()
-        return self._training_dataset
-
-    def _dataset_of(
+    def read(
         self,
-        mdata: Data | None,
+        mdata: Data | None = None,
         *,
         modalities: Modalities = None,
         layer: Layer = None,
         batch_key: str | None = None,
         copy: bool = False,
     ) -> Dataset:
-        """Align data to the model. Its own object is not read again, as it may since have been normalised in place.
+        """Check an object as it is now and align it to the model; with none, give the model's own cells.
 
-        A data set that outlives the user's call needs a ``copy`` of the counts, for the same reason.
+        This, :meth:`project`, :meth:`estimator` and :meth:`reference` are the steps that the other methods and the
+        ``tl`` functions are made of. A data set that is to outlive a change to the object needs a ``copy``.
         """
-        if mdata is None:
-            mdata = self._adata
-        given: dict[str, Any] = {"modalities": modalities, "layer": layer, "batch_key": batch_key}
-        as_set_up = all(value is None or _same(value, self.get_setup_arg(name)) for name, value in given.items())
-        if mdata is self._adata and (as_set_up or mdata is None):
-            return follow(mdata, self.dataset, lambda: read_query(mdata, self.schema, **given, copy=copy))
-        return read_query(mdata, self.schema, **given, copy=copy)
+        if mdata is not None and mdata is not self._adata:
+            return read_query(mdata, self.schema, modalities=modalities, layer=layer, batch_key=batch_key, copy=copy)
+        own, data = self.dataset, self._adata
+        if mdata is None and (modalities, layer, batch_key) == (None, None, None) and own.covers(data.obs_names):
+            return own.within(data)
+        # What there is to say about this object was logged when the model first read it.
+        with muted():
+            return read_query(
+                data, self.schema, modalities=modalities, layer=layer, batch_key=batch_key, copy=copy, earlier=own
+            )
 
-    def _embed_rows(self, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-        """Give the embedding at some ascending rows, reading only those cells, or none if it is known."""
-        return self._embed(dataset)[rows] if dataset in self._embedded else self._embed(dataset.subset(rows))
+    def project(self, dataset: Dataset, chunk_size: int | None = None) -> Projection:
+        """Embed and cluster what :meth:`read` gave. The model's own cells, unchanged, always get the same result."""
+        self._require_trained()
+        if self._dataset is None or not (dataset is self._dataset or dataset.has_same_cells(self._dataset)):
+            return self._project(dataset, chunk_size)
+        if self._projection is None:
+            self._projection = self._project(self._dataset, chunk_size)
+        return replace(self._projection, dataset=dataset)
 
-    def _fingerprint(self) -> str:
-        return self._saved_fingerprint or self.dataset.fingerprint
+    def fit_imputation(self) -> None:
+        """Learn to estimate every feature, unless that has been done. Estimating and saving do it when they need it."""
 
-    def _reference(self, labels: str | Sequence[str] | None) -> Reference:
-        """Give voters for the facets and the labels, from the training data where it is at hand and has them."""
+    @abstractmethod
+    def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
+        """Give a function that estimates any features in any rows of what :meth:`read` gave."""
+
+    def reference(self, labels: str | Sequence[str] | None = None, *, mdata: Data | None = None) -> Reference:
+        """Give the cells that vote on the facets and on ``labels``: the training data's, or those of ``mdata``."""
         reference, wanted = self._saved_reference, as_list(labels)
-        if self._training_dataset is not None:
+        if mdata is not None:
+            return Reference.gather(mdata, self.read(mdata), self._embed_rows, wanted, None)
+        if self._has_training_data:
             data = self._adata
             live = [c for c in wanted if c not in reference.voters or find_obs_column(data, c) is not None]
             use_rep = _keys.embedding(self.key_)
             if live or facet_keys(data, use_rep):
-                dataset = self._training_dataset.within(data)
+                dataset = self.dataset.within(data)
                 reference = reference.updated(Reference.gather(data, dataset, self._embed_rows, live, use_rep))
         if missing := [column for column in wanted if column not in reference.voters]:
             raise KeyError(
@@ -371,6 +373,51 @@ class MultiomeModel(ManagerlessModel):
                 f"{listing(reference.voters)}). Save it with labels={missing!r}, or pass the training data to `load`."
             )
         return reference if labels is None else reference.only(wanted)
+
+    def has_facets_in(self, mdata: Data) -> bool:
+        """Tell whether an object is the training data, and holds facets that were found in this model's embedding."""
+        use_rep = _keys.embedding(self.key_)
+        if mdata is not self._adata or not self._has_training_data or not facet_keys(mdata, use_rep):
+            return False
+        return holds_embedding(mdata, use_rep, self.dataset.within(mdata), self._embed_rows)
+
+    @abstractmethod
+    def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
+        """Embed and cluster any cells, at most ``chunk_size`` at a time."""
+
+    @classmethod
+    def _setup_attribute(cls) -> str:
+        """Name the attribute of a user's object that holds the arguments of :meth:`setup_mudata`."""
+        return f"_mufacet_{cls.__name__.lower()}_setup"
+
+    def _begin_training(self) -> Dataset:
+        """Give the training data, and forget the voters that were embedded by earlier weights."""
+        if not self._has_training_data:
+            raise ValueError(
+                "This model was loaded without its training data, so it can map cells but not train. "
+                f"To train on other data, call {type(self).__name__}.setup_mudata and build a new model."
+            )
+        self._saved_reference = Reference()
+        return self.dataset
+
+    def _embed_rows(self, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+        """Give the embedding at some ascending rows, reading only those cells, or none if it is known."""
+        if dataset is self._dataset and self._projection is not None:
+            return self._projection.embedding[rows]
+        return self.project(dataset.subset(rows)).embedding
+
+    def _fingerprint(self) -> str:
+        return self._saved_fingerprint or self.dataset.fingerprint
+
+
+def check_model(model: object, cls: type[MultiomeModel] = MultiomeModel) -> None:  # type: ignore[type-abstract]
+    """Refuse a ``model=`` argument that cannot map cells."""
+    if not isinstance(model, cls):
+        expected = "SCMCS or SCMNMF" if cls is MultiomeModel else cls.__name__
+        raise TypeError(
+            f"`model` must be a trained {expected}, not a {type(model).__name__}. Open a saved one with `load`."
+        )
+    model._require_trained()
 
 
 def check_n_neighbors(n_neighbors: int) -> None:
@@ -383,5 +430,7 @@ def _optional_list(names: str | Sequence[str] | None) -> list[str] | None:
     return None if names is None else as_list(names)
 
 
-def _same(given: Any, stored: Any) -> bool:
-    return given == stored if isinstance(given, str | Mapping) else list(given) == stored
+def _either(mdata: Data | None, adata: Data | None) -> Data | None:
+    if adata is not None and mdata is not None:
+        raise TypeError("`adata` and `mdata` are two names for one argument. Pass one.")
+    return adata if mdata is None else mdata

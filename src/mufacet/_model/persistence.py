@@ -1,9 +1,7 @@
 """What a saved model holds, and how it becomes a model again."""
 
-import os
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import anndata
 import mudata
@@ -12,7 +10,7 @@ import torch
 from mufacet._data.lookup import Data
 from mufacet._data.reading import read_query
 from mufacet._data.schema import Schema
-from mufacet._io.model_folder import ModelFolder, replacing
+from mufacet._io.model_folder import ModelFolder
 from mufacet._model.migration import migrate
 from mufacet._model.reference import Reference
 
@@ -22,11 +20,12 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="MultiomeModel")
 
 _DATA_FILES = {"mdata.h5mu": mudata.read_h5mu, "adata.h5ad": anndata.read_h5ad}
-_DATA_ATTRIBUTES = ("_adata", "_dataset", "_training_dataset")
+_DATA_ATTRIBUTES = ("_adata", "_dataset", "_projection")
 
 
 def save_model(model: "MultiomeModel", reference: Reference, folder: ModelFolder, data: Data | None) -> None:
     """Write a trained model and, if given, its data."""
+    model.fit_imputation()
     voters, arrays = reference.to_saved()
     data_file = None if data is None else "mdata.h5mu" if isinstance(data, mudata.MuData) else "adata.h5ad"
     description = {
@@ -42,20 +41,18 @@ def save_model(model: "MultiomeModel", reference: Reference, folder: ModelFolder
     }
     tensors = {f"module.{name}": tensor for name, tensor in model.module.state_dict().items()}
     tensors |= {f"reference.{name}": torch.tensor(array) for name, array in arrays.items()}
-    if data is None or data_file is None:
-        folder.write(description, tensors)
-        return
+    if data is not None:
+        _check_savable(data, model.schema)
+    folder.write(description, tensors, None if data is None else data.write)
+
+
+def _check_savable(data: Data, schema: Schema) -> None:
     if data.isbacked:
         raise ValueError("save_anndata=True cannot copy a backed file. Keep that file, and pass it to `load`.")
-    if folder.file(data_file).exists() and not folder.manifest.exists():
-        raise FileExistsError(f"{folder.file(data_file)} is not part of a model. Choose another folder or prefix.")
     try:
-        read_query(data, model.schema, copy=False)
+        read_query(data, schema, copy=False)
     except ValueError as error:
         raise ValueError(f"With save_anndata=True, `load` could not read this data back. {error}") from error
-    with replacing(folder.file(data_file)) as temporary:
-        data.write(os.fspath(temporary))
-        folder.write(description, tensors)
 
 
 def load_model(cls: type[Model], folder: ModelFolder, data: Data | None) -> Model:
@@ -78,7 +75,7 @@ def load_model(cls: type[Model], folder: ModelFolder, data: Data | None) -> Mode
         model._saved_reference = Reference.from_saved(saved["reference"], arrays)
         model._saved_fingerprint = saved["fingerprint"]
         if data is None and saved["data_file"] is not None:
-            data = _DATA_FILES[saved["data_file"]](folder.file(saved["data_file"]))
+            data = _DATA_FILES[saved["data_file"]](folder.data_file(saved))
     model.module.eval()
     model.is_trained_ = True
     if data is not None:
@@ -86,20 +83,14 @@ def load_model(cls: type[Model], folder: ModelFolder, data: Data | None) -> Mode
     return model
 
 
-def pickled_state(model: "MultiomeModel") -> tuple[dict[str, Any], list[str]]:
-    """Give what a saved model holds, and the names of its caches. Not every MuData survives pickling, so none goes."""
-    caches = [name for name, value in vars(model).items() if isinstance(value, WeakKeyDictionary)]
-    state = vars(model) | dict.fromkeys([*_DATA_ATTRIBUTES, *caches])
-    state["_saved_fingerprint"] = model._fingerprint()
+def pickled_state(model: "MultiomeModel") -> dict[str, Any]:
+    """Give what a saved model holds, so that a pickled one is like one loaded without data."""
+    state = vars(model) | dict.fromkeys(_DATA_ATTRIBUTES)
+    state |= {"_has_training_data": False, "_saved_fingerprint": model._fingerprint()}
     if model.is_trained_:
-        state["_saved_reference"] = model._reference(None)
-    return state, caches
-
-
-def restore_pickled(model: "MultiomeModel", pickled: tuple[dict[str, Any], list[str]]) -> None:
-    """Fill in an empty model, which is then like one loaded without data."""
-    state, caches = pickled
-    model.__dict__.update(state | {name: WeakKeyDictionary() for name in caches})
+        model.fit_imputation()
+        state["_saved_reference"] = model.reference()
+    return state
 
 
 def copy_model(model: Model, memo: dict[int, Any] | None = None) -> Model:

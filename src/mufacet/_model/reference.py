@@ -11,8 +11,9 @@ import torch
 from mufacet import _keys
 from mufacet._data.covariates import as_strings
 from mufacet._data.dataset import Dataset, stratified_rows
-from mufacet._data.lookup import Data, facet_columns, facet_keys, get_embedding, obs_column
+from mufacet._data.lookup import Data, get_embedding, obs_column
 from mufacet._linalg.neighbors import NeighborIndex, neighbor_vote
+from mufacet._results.stored import facet_columns, facet_keys
 from mufacet._runtime import limits
 from mufacet._runtime.devices import row_blocks
 from mufacet._runtime.log import logger

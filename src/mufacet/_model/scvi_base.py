@@ -80,8 +80,8 @@ class ManagerlessModel(BaseModelClass):
     @property
     def device(self) -> torch.device:
         """The device that holds the learned state."""
-        state = self.module.state_dict().values() if isinstance(self.module, nn.Module) else []
-        return next((tensor.device for tensor in state), torch.device("cpu"))
+        tensors = self.module.buffers() if isinstance(self.module, nn.Module) else []
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
     def to_device(self, device: str | int | torch.device) -> None:
         """Move the learned state to a device."""

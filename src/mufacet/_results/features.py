@@ -6,13 +6,11 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
-from anndata import AnnData
 from scipy.sparse import issparse
 
 from mufacet._data.dataset import Dataset
-from mufacet._data.lookup import Data, in_memory, modalities_of
-from mufacet._data.modality import Place
-from mufacet._results.writer import make_actual
+from mufacet._results.records import Field
+from mufacet._results.writer import Writer
 from mufacet._runtime import limits
 from mufacet._runtime.log import listing, logger
 
@@ -20,31 +18,34 @@ from mufacet._runtime.log import listing, logger
 _BLOCKS_PER_PIECE = 4
 
 
-def check_layer(data: Data, dataset: Dataset, modality: str, key: str) -> None:
-    """Refuse, before anything is written, a layer that has no modality to go to or that would replace counts."""
-    place = _place(dataset, modality)
-    if key == place.slot:
+def field_of(dataset: Dataset, modality: str, slot: str, key: str) -> Field:
+    """Give the field that holds a result of one modality, which the user's object must have."""
+    name = dataset.resolve(modality)
+    if name not in dataset.present:
         raise ValueError(
-            f"layers[{key!r}] holds the counts of {modality!r}, which would be lost. Use another key_added."
+            f"The data has no modality {modality!r} to write to, only {listing(dataset.present)}. "
+            f"`model.get_imputed({modality!r}, mdata=...)` predicts one that was not measured."
         )
+    return Field(slot, key, dataset.modalities[name].holder)
 
 
 def write_estimate(
-    data: Data, dataset: Dataset, modality: str, key: str, compute_rows: Callable[[np.ndarray], np.ndarray]
-) -> list[str]:
-    """Store a dense layer, given a function from rows of the data set to their values over the model's features.
+    writer: Writer, dataset: Dataset, modality: str, compute_rows: Callable[[np.ndarray], np.ndarray]
+) -> None:
+    """Add a dense layer, given a function from rows of the data set to their values over the model's features.
 
     A layer too large for memory becomes a dask array, which calls the function whenever it is read or written out.
     Cells that the data set left out get zeros, and features that the model does not know get NaN.
     """
-    adata, place, prefix = _destination(data, dataset, modality)
+    field, place = field_of(dataset, modality, "layers", str(writer.key)), dataset.modalities[modality]
+    adata = field.owner(writer.data)
     dataset_rows = np.full(adata.n_obs, -1)
     dataset_rows[place.rows[place.rows >= 0]] = np.flatnonzero(place.rows >= 0)
     n_obs, n_vars = adata.shape
     same_features = np.array_equal(place.columns, np.arange(n_vars))
     known = place.columns >= 0
     # The modalities of one AnnData share the layer.
-    earlier = adata.layers.get(key) if len(place.owned) < n_vars else None
+    earlier = writer.get(field) if len(place.owned) < n_vars else None
     one_at_a_time = threading.Lock()
 
     def compute(start: int, stop: int) -> np.ndarray:
@@ -66,53 +67,22 @@ def write_estimate(
         for start in range(0, n_obs, step):
             layer[start : start + step] = compute(start, start + step)
     else:
-        logger.warning("%slayers[%r] would take %.3g GB, so it is a lazy dask array.", prefix, key, n_bytes / 1e9)
+        logger.warning("%s would take %.3g GB, so it is a lazy dask array.", field, n_bytes / 1e9)
         layer = _lazy(compute, (n_obs, n_vars), step)
-    adata.layers[key] = layer
-    return [f"{prefix}layers[{key!r}]"]
+    writer.put(field, layer)
 
 
-def write_varm(data: Data, dataset: Dataset, modality: str, key: str, values: np.ndarray) -> list[str]:
-    """Store a row for each of the model's features in ``varm[key]``; other features of the modality get zeros."""
-    adata, place, prefix = _destination(data, dataset, modality)
-    blank = np.zeros((adata.n_vars, *values.shape[1:]), np.float32)
-    adata.varm[key] = _placed(values, place, adata.varm.get(key), blank)
-    return [f"{prefix}varm[{key!r}]"]
-
-
-def write_var(data: Data, dataset: Dataset, modality: str, key: str, values: np.ndarray) -> list[str]:
-    """Store a number or flag for each of the model's features in ``var[key]``; other features get zero or false."""
-    adata, place, prefix = _destination(data, dataset, modality)
-    adata.var = var = in_memory(adata.var)
-    adata.var[key] = _placed(values, place, var.get(key), np.zeros(adata.n_vars, values.dtype))
-    return [f"{prefix}var[{key!r}]"]
-
-
-def _place(dataset: Dataset, modality: str) -> Place:
-    place = dataset.assays[dataset.resolve(modality)].place
-    if place is None:
-        raise ValueError(
-            f"The data has no modality {modality!r} to write to, only {listing(dataset.present)}. "
-            f"`model.get_imputed({modality!r}, mdata=...)` predicts one that was not measured."
-        )
-    return place
-
-
-def _destination(data: Data, dataset: Dataset, modality: str) -> tuple[AnnData, Place, str]:
-    place = _place(dataset, modality)
-    make_actual(data)
-    adata = data if place.holder is None else modalities_of(data)[place.holder]
-    make_actual(adata)
-    return adata, place, "" if place.holder is None else f"mod[{place.holder!r}]."
-
-
-def _placed(values: np.ndarray, place: Place, earlier: Any, blank: np.ndarray) -> np.ndarray:
-    """Fill a modality's rows of ``blank``, keeping what other modalities of the same AnnData wrote."""
-    if len(place.owned) < len(blank) and earlier is not None and earlier.shape == blank.shape:
-        blank[:] = np.asarray(earlier)
-        blank[place.owned] = 0
-    blank[place.columns[place.columns >= 0]] = values[place.columns >= 0]
-    return blank
+def write_by_feature(writer: Writer, dataset: Dataset, modality: str, values: np.ndarray) -> None:
+    """Add a value for each of the model's features to ``var``, or a row to ``varm``. Other features get zeros."""
+    field = field_of(dataset, modality, "var" if values.ndim == 1 else "varm", str(writer.key))
+    place, earlier = dataset.modalities[modality], writer.get(field)
+    placed = np.zeros((field.owner(writer.data).n_vars, *values.shape[1:]), values.dtype)
+    # The modalities of one AnnData share the field.
+    if earlier is not None and len(place.owned) < len(placed):
+        placed[:] = np.asarray(earlier)
+        placed[place.owned] = 0
+    placed[place.columns[place.columns >= 0]] = values[place.columns >= 0]
+    writer.put(field, placed)
 
 
 def _dense(block: Any) -> np.ndarray:

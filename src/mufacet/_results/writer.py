@@ -1,27 +1,190 @@
-"""Writing results to a MuData or AnnData, in forms that survive h5mu and zarr.
+"""The one writer of results. It replaces only what the same call wrote before, and writes all or nothing."""
 
-Arrays are given with rows as in ``data.obs_names``. Each writer returns the fields that it wrote, for the log line.
-"""
-
-from collections.abc import Mapping
-from typing import Any
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from mufacet import _keys
-from mufacet._data.covariates import as_strings
-from mufacet._data.lookup import Data, facet_columns, facet_keys, in_memory, modalities_of, obs_column, results_with
+from mufacet._data.lookup import Data, in_memory
+from mufacet._results.ownership import is_numbered_clustering, records_of
+from mufacet._results.records import Field, Record, clustering_fields, model_fields
+from mufacet._results.storable import as_clustering, storable
+from mufacet._runtime.log import logger
 
 
-def check_writable(data: Data, key_added: str) -> None:
-    """Refuse, before any work, a key or an object under which results could not be stored."""
+class Writer:
+    """Collects the result of ``call`` under ``key``, and stores it when the ``with`` block ends without an error.
+
+    Claim each field before the work starts, so that a clash costs no time. Arrays follow ``data.obs_names``.
+
+    ``uses`` are the fields that the result is computed from: it is removed when one of them is replaced. The earlier
+    result under the key goes whole, unless ``extend`` keeps those of its fields that are not written again. With a
+    ``key`` of ``None`` nothing is stored.
+    """
+
+    def __init__(
+        self, data: Data, call: str, key: str | None, *, uses: Iterable[Field] = (), extend: bool = False
+    ) -> None:
+        _check_writable(data, key)
+        self.data, self.key, self._extend, self._started = data, key, extend, time.perf_counter()
+        self._records = records_of(data)
+        order = 1 + max((record.order for record in self._records.values()), default=0)
+        self._record = Record(call, uses=list(uses), order=order)
+        self._values: dict[Field, Any] = {}
+        self._unchanged: set[Field] = set()
+        self._companions: list[Writer] = []
+        earlier = None if key is None else self._records.get(key)
+        self._earlier = earlier if earlier is not None and earlier.call == call else Record(call)
+        if key is not None and self._earlier is not earlier:
+            self.claim(Field("uns", key))
+        self.protect(*self._record.uses)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type is not None:
+            return
+        written = [] if self.key is None else self._commit()
+        added = f"; added {', '.join(map(str, written))}" if written else ""
+        logger.info("%s finished in %.1f s%s", self._record.call, time.perf_counter() - self._started, added)
+
+    def claim(self, *fields: Field) -> None:
+        """Refuse to go on if a field holds anything but this call's earlier result."""
+        for entry in fields:
+            if not entry.exists(self.data):
+                continue
+            if self._earlier.is_edited(self.data, entry):
+                whose = "whose labels you have changed"
+            elif entry in self._earlier.fields:
+                continue
+            elif owner := self._owner_of(entry):
+                whose = f"which is a result of {owner.call}"
+            else:
+                whose = f"which {self._record.call} did not write"
+            raise ValueError(
+                f"key_added={self.key!r} would replace {entry}, {whose}. "
+                "Choose another key_added, or rename or delete that first."
+            )
+
+    def claim_clustering(self, column: str) -> None:
+        """Claim a clustering with its confidence and embedding."""
+        if self._owner_of(Field("obs", column)) is None and is_numbered_clustering(self.data, column):
+            self._earlier.fields += [part for part in model_fields(self.data, column) if self._owner_of(part) is None]
+        self.claim(*clustering_fields(column))
+
+    def claim_facets(self) -> None:
+        """Claim the clusterings ``key_1``, ``key_2``, ..., whose number is not known before the work is done."""
+        numbered = re.compile(rf"(?:X_)?({re.escape(str(self.key))}_[1-9]\d*)(?:_confidence)?")
+        for name in [*self.data.obs.columns, *self.data.obsm]:
+            if match := numbered.fullmatch(str(name)):
+                self.claim_clustering(match[1])
+
+    def protect(self, *fields: Field) -> None:
+        """Refuse to go on if storing the result would replace or remove one of the call's inputs."""
+        for entry in self._outdated().intersection(fields):
+            raise ValueError(
+                f"This call builds on {entry} and would also replace it. Pass another key_added, such as "
+                f"key_added='new_{self.key}'."
+            )
+
+    def leave_dependents(self, *fields: Field) -> None:
+        """Declare that fields get the values that they have, so that results computed from them still hold."""
+        self._unchanged.update(fields)
+
+    def companion(self, call: str, key: str, *, uses: Iterable[Field]) -> "Writer":
+        """Start another result, which is stored or dropped together with this one."""
+        self._companions.append(Writer(self.data, call, key, uses=uses))
+        return self._companions[-1]
+
+    def put(self, entry: Field, value: Any) -> None:
+        """Add a field to the result."""
+        self.claim(entry)
+        self._values[entry] = value
+
+    def get(self, entry: Field) -> Any:
+        """Give the value that a field is to have so far, or ``None``."""
+        if entry not in self._values and self._extend and entry in self._earlier.fields and entry.exists(self.data):
+            return entry.container(self.data)[entry.name]
+        return self._values.get(entry)
+
+    def labels(self, column: str, labels: np.ndarray | pd.Categorical, confidence: np.ndarray | None = None) -> None:
+        """Add a column of labels or of cluster codes, with each cell's confidence."""
+        labels = labels if isinstance(labels, pd.Categorical) else as_clustering(np.asarray(labels))
+        self.put(Field("obs", column), labels)
+        self._record.labels[column] = [str(label) for label in labels.categories]
+        if confidence is not None:
+            self.put(Field("obs", _keys.confidence(column)), np.array(confidence, dtype=np.float32))
+
+    def embedding(self, name: str, points: np.ndarray) -> None:
+        """Add a float32 copy of an array as ``obsm[name]``."""
+        self.put(Field("obsm", name), np.array(points, dtype=np.float32, order="C"))
+
+    def result(self, params: Mapping[str, Any], **entries: Any) -> None:
+        """Set ``uns[key]``, which every result needs. Entries that are ``None`` are left out."""
+        if self.key is not None:
+            self._values[Field("uns", self.key)] = storable({"params": params, **entries})
+
+    def _owner_of(self, entry: Field) -> Record | None:
+        if entry.slot == "uns":
+            return self._records.get(entry.name)
+        return next((record for record in self._records.values() if entry in record.fields), None)
+
+    def _outdated(self) -> set[Field]:
+        """Give the fields that are replaced, with all that was computed from them. The user's edits are spared."""
+        if self.key is None:
+            return set()
+        outdated = {Field("uns", self.key), *self._values}
+        outdated |= set() if self._extend else self._unedited(self._earlier)
+        remaining = {key: record for key, record in self._records.items() if key != self.key}
+        while stale := [key for key, r in remaining.items() if (outdated - self._unchanged).intersection(r.uses)]:
+            for key in stale:
+                outdated |= {Field("uns", key), *self._unedited(remaining.pop(key))}
+        columns = [entry.name for entry in outdated if entry.slot == "obs" and entry.exists(self.data)]
+        colors = [Field("uns", _keys.colors(column)) for column in columns]
+        return outdated.union(entry for entry in colors if entry.name not in self._records)
+
+    def _unedited(self, record: Record) -> set[Field]:
+        return {entry for entry in record.fields if not record.is_edited(self.data, entry)}
+
+    def _recorded_values(self) -> dict[Field, Any]:
+        """Give the values to write, with the record added to the entry in ``uns``."""
+        record, earlier, own = self._record, self._earlier, Field("uns", str(self.key))
+        kept = [entry for entry in earlier.fields if entry not in self._values] if self._extend else []
+        record.fields = [*kept, *(entry for entry in self._values if entry != own)]
+        record.labels |= {entry.name: earlier.labels[entry.name] for entry in kept if entry.name in earlier.labels}
+        return self._values | {own: self._values[own] | {_keys.RECORD: record.to_json()}}
+
+    def _commit(self) -> list[Field]:
+        writers = [self, *self._companions]
+        values = {entry: value for writer in writers for entry, value in writer._recorded_values().items()}
+        outdated = set().union(*(writer._outdated() for writer in writers))
+        removed = [entry for entry in outdated if entry not in values and entry.exists(self.data)]
+        _make_actual(self.data, None)
+        with ExitStack() as undo:
+            for entry in [*values, *removed]:
+                _make_actual(entry.owner(self.data), entry.slot)
+                undo.callback(_restore, self.data, entry, *_snapshot(self.data, entry))
+                if entry in values:
+                    entry.container(self.data)[entry.name] = values[entry]
+                else:
+                    del entry.container(self.data)[entry.name]
+            undo.pop_all()
+        return list(values)
+
+
+def _check_writable(data: Data, key: str | None) -> None:
     if not isinstance(data, Data):
         raise TypeError(f"Expected a MuData or an AnnData, got {type(data).__name__}.")
-    if not isinstance(key_added, str) or key_added in ("", ".", "..", "_index") or "/" in key_added:
-        raise ValueError(f"key_added={key_added!r} could not be saved to a file. Use a name with no '/' in it.")
-    if {_keys.embedding(key_added), _keys.membership(key_added)} & set(modalities_of(data)):
-        raise ValueError(f"key_added={key_added!r} clashes with the name of a modality. Choose another.")
+    if key is None:
+        return
+    if not isinstance(key, str) or key in ("", ".", "..", "_index") or "/" in key:
+        raise ValueError(f"key_added={key!r} could not be saved to a file. Use a name with no '/' in it.")
     if data.is_view and data.isbacked:
         raise ValueError(
             "Results cannot be stored in a view of a backed file. Write the subset to its own file with "
@@ -29,132 +192,26 @@ def check_writable(data: Data, key_added: str) -> None:
         )
 
 
-def check_clustering_key(data: Data, key_added: str) -> None:
-    """Refuse also a key under which a model's clusters would replace a column that mufacet did not write."""
-    check_writable(data, key_added)
-    result = data.uns.get(key_added)
-    # scanpy's clusterings have ``params`` in uns too.
-    if isinstance(result, Mapping) and "params" in result and "n_clusters" in result:
-        return
-    taken = [column for column in (key_added, _keys.confidence(key_added)) if column in data.obs.columns]
-    # Joined or rebuilt objects lose uns, and are known by numbered clusters with a confidence beside them.
-    if len(taken) == 2 and all(name.isdigit() for name in as_strings(obs_column(data, key_added)).categories):
-        return
-    if taken:
-        raise ValueError(
-            f"key_added={key_added!r} would replace obs[{taken[0]!r}], which is not a result of mufacet's models. "
-            "Choose another key_added, or delete that column first."
-        )
-
-
-def make_actual(data: Data) -> None:
-    """Give a view its own data, so that writing leaves its parent alone."""
+def _make_actual(data: Data, slot: str | None) -> None:
+    """Give a view its own data, so that writing leaves its parent alone, and read a table that is still on disk."""
     if data.is_view or not isinstance(data.obs, pd.DataFrame):
         data.obs = in_memory(data.obs).copy()
+    if slot == "var" and not isinstance(data.var, pd.DataFrame):
+        data.var = in_memory(data.var)
 
 
-def as_clustering(codes: np.ndarray, n_clusters: int | None = None) -> pd.Categorical:
-    """Turn codes into the categories "0", "1", ...; a negative code is a missing value."""
-    n_clusters = max(n_clusters or 0, int(np.max(codes, initial=-1)) + 1)
-    return pd.Categorical.from_codes(codes, pd.Index([str(code) for code in range(n_clusters)], dtype=object))
+def _snapshot(data: Data, entry: Field) -> tuple[Any, int | None]:
+    """Give a field's value and its position in its slot, which is ``None`` if there is no such field."""
+    container = entry.container(data)
+    return (container[entry.name], list(container).index(entry.name)) if entry.exists(data) else (None, None)
 
 
-def write_clustering(
-    data: Data, key: str, labels: np.ndarray | pd.Categorical, confidence: np.ndarray | None = None
-) -> list[str]:
-    """Store integer codes or a categorical in ``obs[key]``, dropping the colours and confidences of an earlier one."""
-    make_actual(data)
-    data.obs[key] = labels if isinstance(labels, pd.Categorical) else as_clustering(np.asarray(labels))
-    data.uns.pop(f"{key}_colors", None)
-    if confidence is None:
-        _drop_columns(data, _keys.confidence(key))
-        return [f"obs[{key!r}]"]
-    data.obs[_keys.confidence(key)] = np.array(confidence, dtype=np.float32)
-    return [f"obs[{key!r}]", f"obs[{_keys.confidence(key)!r}]"]
-
-
-def write_embedding(data: Data, key: str, points: np.ndarray) -> list[str]:
-    """Store a float32 copy in ``obsm[key]``."""
-    make_actual(data)
-    data.obsm[key] = np.array(points, dtype=np.float32, order="C")
-    return [f"obsm[{key!r}]"]
-
-
-def write_uns(data: Data, key: str, result: Mapping[str, Any]) -> list[str]:
-    """Replace ``uns[key]`` by the storable form of a result."""
-    make_actual(data)
-    data.uns[key] = storable(result)
-    return [f"uns[{key!r}]"]
-
-
-def storable(value: Any) -> Any:
-    """Convert a value to one that h5mu and zarr can hold; entries that are ``None`` are left out."""
-    if isinstance(value, Mapping):
-        return {_storable_key(key): storable(item) for key, item in value.items() if item is not None}
-    if isinstance(value, pd.DataFrame):
-        table = value.rename(columns=_storable_key).infer_objects()
-        for name in table.columns[[pd.api.types.is_string_dtype(dtype) for dtype in table.dtypes]]:
-            table[name] = pd.Series(_strings(table[name].fillna("")), index=table.index, dtype=object)
-        if not pd.api.types.is_numeric_dtype(table.index):
-            table.index = pd.Index(_strings(table.index), dtype=object)
-        return table.rename_axis(index=None, columns=None)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.copy()
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, bool | int | float | str):
-        return value
-    if pd.api.types.is_list_like(value):
-        items = [storable(item) for item in (sorted(value, key=str) if isinstance(value, set | frozenset) else value)]
-        if all(isinstance(item, str) for item in items) or all(isinstance(item, int | float) for item in items):
-            return items
-        return {str(position): item for position, item in enumerate(items)}
-    return str(value)
-
-
-def drop_result(data: Data, key: str, *, keep_facets: bool = False) -> None:
-    """Remove a clustering and all that is stored under its key, with the facets found in its embedding."""
-    make_actual(data)
-    for facets in [] if keep_facets else facet_keys(data, _keys.embedding(key)):
-        drop_facets(data, facets)
-    drop_clustering(data, key)
-    data.uns.pop(key, None)
-    for adata in modalities_of(data).values() or [data]:
-        if key in adata.varm:
-            del adata.varm[key]
-
-
-def drop_facets(data: Data, key: str) -> None:
-    """Remove the facets ``key_1``, ``key_2``, ... with their subspaces, confidences, colours and explanations."""
-    make_actual(data)
-    for column in facet_columns(data, key):
-        drop_clustering(data, column)
-    for stale in [key, *results_with(data, "facet_key", key)]:
-        data.uns.pop(stale, None)
-
-
-def drop_clustering(data: Data, key: str) -> None:
-    """Remove one ``obs`` column with its confidence, colours, markers, embedding and memberships."""
-    make_actual(data)
-    _drop_columns(data, key, _keys.confidence(key))
-    for stale in [f"{key}_colors", *results_with(data, "groupby", key)]:
-        data.uns.pop(stale, None)
-    for name in (_keys.embedding(key), _keys.membership(key)):
-        if name in data.obsm:
-            del data.obsm[name]
-
-
-def _drop_columns(data: Data, *columns: str) -> None:
-    for column in columns:
-        if column in data.obs.columns:
-            del data.obs[column]
-
-
-def _strings(values: Any) -> np.ndarray:
-    return np.array([str(value) for value in values], dtype=object)
-
-
-def _storable_key(key: object) -> str:
-    # Files read "/" as a path; the division slash looks the same and is safe.
-    name = str(key).replace("/", "\N{DIVISION SLASH}")
-    return f"({name})" if name in ("", ".", "..", "_index") else name
+def _restore(data: Data, entry: Field, value: Any, position: int | None) -> None:
+    container = entry.container(data)
+    if position is None:
+        if entry.exists(data):
+            del container[entry.name]
+    elif isinstance(container, pd.DataFrame) and not entry.exists(data):
+        container.insert(position, entry.name, value)
+    else:
+        container[entry.name] = value

@@ -12,18 +12,23 @@ BLOCK_ELEMENTS = 2**22
 CUDA_BLOCK_ELEMENTS = 2**25
 
 
-def resolve_device(accelerator: str) -> torch.device:
-    """Turn an accelerator's name, as scvi-tools spells it, into a device."""
-    if accelerator == "auto":
-        # As in scvi-tools, Apple's MPS is used only on request.
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def resolve_device(accelerator: str, device: int | str = "auto") -> torch.device:
+    """Turn an accelerator's name and a device's number or name, as scvi-tools spells them, into a device."""
+    if isinstance(device, str) and device != "auto":
+        named, _, number = device.rpartition(":") if device[-1:].isdigit() else (device, "", "")
+        return resolve_device(named or accelerator, int(number) if number else "auto")
     available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    name = ("mps" if available["mps"] else "cuda") if accelerator == "gpu" else accelerator
+    # Apple's MPS is used only when it is asked for by name.
+    name = {"auto": "cuda" if available["cuda"] else "cpu", "gpu": "cuda"}.get(accelerator, accelerator)
     if name not in available:
         raise ValueError(f"accelerator={accelerator!r} is unknown. Use 'auto', 'cpu', 'gpu', 'cuda' or 'mps'.")
     if not available[name]:
         raise ValueError(f"accelerator={accelerator!r}, but PyTorch finds no such device. Use accelerator='cpu'.")
-    return torch.device(name)
+    if name != "cuda" or device == "auto":
+        return torch.device(name)
+    if device not in range(torch.cuda.device_count()):
+        raise ValueError(f"device={device!r}, but PyTorch finds {torch.cuda.device_count()} GPUs, numbered from 0.")
+    return torch.device(name, int(device))
 
 
 @contextmanager

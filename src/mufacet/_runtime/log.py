@@ -1,7 +1,6 @@
 """The package's log lines. Nothing is configured here: that is left to the application."""
 
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,13 +8,13 @@ logger = logging.getLogger("mufacet")
 
 
 @contextmanager
-def timed(task: str) -> Iterator[list[str]]:
-    """Log how long a task took, with the fields that the caller appends to the yielded list."""
-    start = time.perf_counter()
-    written: list[str] = []
-    yield written
-    added = f"; added {', '.join(written)}" if written else ""
-    logger.info("%s finished in %.1f s%s", task, time.perf_counter() - start, added)
+def muted() -> Iterator[None]:
+    """Log nothing for a while."""
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

@@ -1,12 +1,11 @@
 """The scMCs model class."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, fields
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,8 @@ from mufacet._data.lookup import Data
 from mufacet._embedding.joint import JointSpace
 from mufacet._model.base import MultiomeModel
 from mufacet._model.options import defaults_of
+from mufacet._model.projection import Estimator, Projection
+from mufacet._model.seed import DEFAULT_SEED, resolve_seed
 from mufacet._model.weights import by_modality, modality_shares
 from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._scmcs.module import SCMCSModule
@@ -56,7 +57,8 @@ class SCMCS(MultiomeModel):
     count_likelihoods
         Whether to train with the ZINB, Bernoulli and negative binomial likelihoods, or else with squared error.
     random_state
-        The seed. One seed gives one result on the same device and number of threads.
+        The seed. It is ``scvi.settings.seed`` if that is set and this is not given. One seed gives one result on
+        the same device and number of threads.
 
     Examples
     --------
@@ -88,13 +90,14 @@ class SCMCS(MultiomeModel):
         contrastive_weight: float = 0.01,
         attention: bool = True,
         count_likelihoods: bool = True,
-        random_state: int = 0,
+        random_state: int = DEFAULT_SEED,
     ) -> None:
         super().__init__(mdata)
         dataset = self.dataset
         if dataset.n_cells < MIN_CELLS:
             raise ValueError(f"Only {dataset.n_cells} cells have counts, and a model needs at least {MIN_CELLS}.")
         check_n_clusters(n_clusters, dataset.n_cells)
+        random_state = resolve_seed(random_state)
         check_count("random_state", random_state, 0, 2**32 - 1)
         settings = NetworkOptions(
             n_latent,
@@ -114,8 +117,6 @@ class SCMCS(MultiomeModel):
         super()._initialize(*args, **kwargs)
         self.train_params_: dict[str, Any] = {}
         self.evidence_: pd.DataFrame | None = None
-        # The embedding that imputation reads, NaN until a cell is first asked for. All modalities share it.
-        self._signals: WeakKeyDictionary[Dataset, np.ndarray] = WeakKeyDictionary()
 
     @matmul_precision("highest")
     def train(
@@ -128,11 +129,10 @@ class SCMCS(MultiomeModel):
         accelerator: str = "auto",
         devices: int | list[int] | str = 1,
         progress_bar: bool = True,
+        keep_on_interrupt: bool = True,
         **trainer_kwargs: Any,
     ) -> None:
         """Train the network, cluster its embedding and fit the imputation. A second call trains further.
-
-        An interrupt during the epochs ends them early, with a warning, and leaves a usable model.
 
         Parameters
         ----------
@@ -151,6 +151,8 @@ class SCMCS(MultiomeModel):
             How many devices Lightning uses, or which.
         progress_bar
             Whether to show progress.
+        keep_on_interrupt
+            Whether an interrupt during the epochs ends them early and leaves a usable model, or else is raised.
         **trainer_kwargs
             For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks``, ``logger``, ``max_time``,
             ``min_epochs``, and ``early_stopping`` with its options, on ``"train_loss"``. Its batch is a shard of up to
@@ -173,6 +175,8 @@ class SCMCS(MultiomeModel):
             trainer = plan.fit(
                 points.device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs}
             )
+        if trainer.interrupted and not keep_on_interrupt:
+            raise KeyboardInterrupt
         module.fix_bank(points, batch_size, seed)
         embedding = module.embed(points)
         if not embedding.isfinite().all():
@@ -187,10 +191,9 @@ class SCMCS(MultiomeModel):
         self.history_ = {name: column.to_frame() for name, column in history.rename_axis("epoch").items()}
         self.train_params_ = {**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted}
         self.module, self.evidence_, self.is_trained_ = module, clusters.evidence, True
-        self._embedded = WeakKeyDictionary(
-            {dataset: embedding.numpy(force=True)} if len(cells) == dataset.n_cells else {}
-        )
-        self._signals = WeakKeyDictionary()
+        self._projection = None
+        if len(cells) == dataset.n_cells:
+            self._projection = self._clustered(dataset, embedding.numpy(force=True))
         if trainer.interrupted:
             warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=3)
 
@@ -225,28 +228,24 @@ class SCMCS(MultiomeModel):
         return self.module.joint.adapted(dataset.sample(self.train_params_["sample_size"], seed=0))
 
     @matmul_precision("highest")
-    def _embed(self, dataset: Dataset) -> np.ndarray:
-        if dataset not in self._embedded:
-            joint = self._joint_for(dataset)
-            embedding = np.empty((dataset.n_cells, self.module.settings.n_latent), np.float32)
-            for cells in dataset.chunks(self.train_params_["sample_size"] // 2):
-                embedding[cells.index] = self.module.embed(joint.transform(cells)).numpy(force=True)
-            self._embedded[dataset] = embedding
-        return self._embedded[dataset].copy()
+    def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
+        joint = self._joint_for(dataset)
+        embedding = np.empty((dataset.n_cells, self.module.settings.n_latent), np.float32)
+        for cells in dataset.chunks(chunk_size or self.train_params_["sample_size"] // 2):
+            embedding[cells.index] = self.module.embed(joint.transform(cells)).numpy(force=True)
+        return self._clustered(dataset, embedding)
 
-    @matmul_precision("highest")
-    def _assign(self, dataset: Dataset, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.module.clusters.assign(torch.from_numpy(embedding))
+    def _clustered(self, dataset: Dataset, embedding: np.ndarray) -> Projection:
+        clusters, confidence = self.module.clusters.assign(torch.from_numpy(embedding))
+        return Projection(dataset, embedding, clusters, confidence, self.n_clusters)
 
-    def _estimator(
-        self, dataset: Dataset, name: str, features: np.ndarray, library_size: float | None
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
+        """Give a function that estimates any features in any rows of what :meth:`read` gave."""
         module, joint = self.module, self._joint_for(dataset)
-        if dataset not in self._signals:
-            self._signals[dataset] = np.full((dataset.n_cells, module.settings.n_latent), np.nan, np.float32)
-        signal = self._signals[dataset]
+        # All modalities are estimated from this embedding, which is NaN until a cell is first asked for.
+        signal = np.full((dataset.n_cells, module.settings.n_latent), np.nan, np.float32)
 
-        def estimate(rows: np.ndarray) -> np.ndarray:
+        def estimate(name: str, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
             cells = dataset.read(rows)
             if np.isnan(signal[rows]).any():
                 signal[rows] = module.embed_signal(joint.transform(cells)).numpy(force=True)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mufacet._data.chunk import CellSource, Chunk, Counts
+from mufacet._data.chunk import Chunk, Counts
+from mufacet._data.dataset import Dataset
 from mufacet._embedding.joint import JointSpace
 from mufacet._embedding.normalization import Normalizer
 from mufacet._imputation.basis import design_of
@@ -80,7 +81,7 @@ class Shard:
 
 
 def stream(
-    source: CellSource,
+    source: Dataset,
     joint: JointSpace,
     blocks: list[np.ndarray],
     shard_size: int,

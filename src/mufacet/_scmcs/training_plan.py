@@ -15,7 +15,8 @@ from scvi.train import Trainer
 from torch import Tensor
 
 from mufacet._checks import check_count, check_weight
-from mufacet._data.chunk import CellSource, Chunk
+from mufacet._data.chunk import Chunk
+from mufacet._data.dataset import Dataset
 from mufacet._embedding.joint import JointSpace
 from mufacet._scmcs.objective import Objective
 from mufacet._scmcs.shards import Shard, stream
@@ -67,7 +68,7 @@ class TrainingPlan(LightningModule):
         self,
         objective: Objective,
         joint: JointSpace,
-        source: CellSource,
+        source: Dataset,
         sample: tuple[Chunk, Tensor],
         schedule: TrainingOptions,
         seed: int,

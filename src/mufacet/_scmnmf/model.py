@@ -1,12 +1,12 @@
 """The SCMNMF model: joint non-negative factors and clusters of one or more modalities."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from mufacet._data.counts import Layer
@@ -14,6 +14,8 @@ from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
 from mufacet._model.base import MultiomeModel
+from mufacet._model.projection import Estimator, Projection
+from mufacet._model.seed import DEFAULT_SEED, resolve_seed
 from mufacet._model.weights import by_modality, modality_shares
 from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._scmnmf import streaming, training
@@ -53,6 +55,7 @@ class SCMNMF(MultiomeModel):
         The number of neighbours of a cell in the graph.
     random_state
         The seed of the first clustering, the sample and any restarts.
+        It is ``scvi.settings.seed`` if that is set and this is not given.
 
     Examples
     --------
@@ -81,7 +84,7 @@ class SCMNMF(MultiomeModel):
         cluster_weight: float = 0.5,
         graph_weight: float = 0.5,
         n_neighbors: int = 15,
-        random_state: int = 0,
+        random_state: int = DEFAULT_SEED,
     ) -> None:
         super().__init__(mdata)
         options = ObjectiveOptions(
@@ -93,7 +96,7 @@ class SCMNMF(MultiomeModel):
             cluster_weight=cluster_weight,
             graph_weight=graph_weight,
             n_neighbors=n_neighbors,
-            random_state=random_state,
+            random_state=resolve_seed(random_state),
         )
         options.check_fits(self.dataset, self.dataset.n_cells)
         self.init_params_ = asdict(options)
@@ -117,8 +120,9 @@ class SCMNMF(MultiomeModel):
         accelerator: str = "auto",
         distributed: bool = False,
         progress_bar: bool = True,
+        keep_on_interrupt: bool = True,
     ) -> None:
-        """Fit the model from the start. An interrupt after the first sweep leaves it usable.
+        """Fit the model from the start.
 
         Parameters
         ----------
@@ -141,6 +145,8 @@ class SCMNMF(MultiomeModel):
             makes this call on the same data, and ends with the same model.
         progress_bar
             Whether to show progress.
+        keep_on_interrupt
+            Whether an interrupt after the first sweep leaves a usable model, or else is raised.
         """
         dataset, device = self._begin_training(), resolve_device(accelerator)
         options = ObjectiveOptions(**self.init_params_)
@@ -149,12 +155,12 @@ class SCMNMF(MultiomeModel):
         params = {name: value for name, value in asdict(schedule).items() if name != "progress_bar"}
         processes = Processes.joined((dataset.fingerprint, self.init_params_, params)) if distributed else Processes()
         module = Factorization(dataset.kinds, dataset.is_counts, options.n_neighbors).to(device)
-        report = training.train(module, dataset, options, schedule, processes)
+        report = training.train(module, dataset, options, schedule, processes, keep_on_interrupt)
 
         self.module, self.train_params_, self.evidence_ = module, params, report.evidence
         self.history_ = {name: column.to_frame() for name, column in pd.DataFrame(report.sweeps).items()}
         self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
-        self._embedded = WeakKeyDictionary({} if report.fitted is None else {dataset: report.fitted})
+        self._projection = None if report.fitted is None else _projection(dataset, *report.fitted)
         self.is_trained_ = True
 
     @property
@@ -208,32 +214,28 @@ class SCMNMF(MultiomeModel):
     ) -> pd.DataFrame:
         """Give B, cells by clusters, for the cells that :meth:`get_latent_representation` takes. Rows sum to one."""
         self._require_trained()
-        dataset = self._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        return pd.DataFrame(self._membership(dataset), index=dataset.user_names, columns=self._cluster_names())
+        projection = self.project(self.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key))
+        return pd.DataFrame(projection.memberships(), projection.dataset.user_names, self._cluster_names())
 
-    def _estimator(
-        self, dataset: Dataset, name: str, features: np.ndarray, library_size: float | None
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        module, preparation, scores = self.module, self._preparation_for(dataset), self._solve(dataset)[0]
-        return lambda rows: module.estimate(name, preparation, dataset.read(rows), scores[rows], features, library_size)
+    def fit_imputation(self) -> None:
+        """Learn to estimate every feature, unless that has been done. Estimating and saving do it when they need it."""
+        self.module.fit_readouts()
 
-    def _membership(self, dataset: Dataset) -> np.ndarray:
-        """Give B in the user's order. A cell with no counts belongs to all clusters alike."""
-        return dataset.to_user_order(self._solve(dataset)[1].numpy(), fill=1 / self.n_clusters)
+    def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
+        """Give a function that estimates any features in any rows of what :meth:`read` gave."""
+        self.fit_imputation()
+        module, preparation = self.module, self._preparation_for(dataset)
+        scores = torch.from_numpy(self.project(dataset).embedding)
 
-    def _embed(self, dataset: Dataset) -> np.ndarray:
-        return self._solve(dataset)[0].numpy().copy()
+        def estimate(name: str, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return module.estimate(name, preparation, dataset.read(rows), scores[rows], features, library_size)
 
-    def _assign(self, dataset: Dataset, embedding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        confidence, codes = self._solve(dataset)[1].max(1)
-        return codes.numpy(), confidence.clamp(max=1).numpy()
+        return estimate
 
     @matmul_precision("highest")
-    def _solve(self, dataset: Dataset) -> tuple[Tensor, Tensor]:
-        """Give W and B, which one solve finds together."""
-        if dataset not in self._embedded:
-            self._embedded[dataset] = streaming.embed(self.module, self._preparation_for(dataset), dataset, Processes())
-        return self._embedded[dataset]
+    def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
+        preparation = self._preparation_for(dataset)
+        return _projection(dataset, *streaming.embed(self.module, preparation, dataset, Processes(), chunk_size))
 
     def _preparation_for(self, dataset: Dataset) -> Preparation:
         if not dataset.has_unseen_levels:
@@ -245,3 +247,11 @@ class SCMNMF(MultiomeModel):
 
     def _by_factor(self, values: Tensor, index: Any) -> pd.DataFrame:
         return pd.DataFrame(values.numpy(force=True), index=index, columns=factor_names(values.shape[1]), copy=True)
+
+
+def _projection(dataset: Dataset, scores: Tensor, membership: Tensor) -> Projection:
+    """Wrap W and B. A cell's cluster is its largest membership."""
+    confidence, clusters = (part.numpy() for part in membership.max(1))
+    return Projection(
+        dataset, scores.numpy(), clusters, confidence.clip(max=1), membership.shape[1], membership.numpy()
+    )

@@ -46,7 +46,6 @@ class Factorization(Fitted):
         self.preparation = Preparation(kinds)
         self.imputer = Imputer(kinds, is_counts)
         self._deferred: tuple[Chunk, Tensor, int] | None = None
-        self.register_state_dict_pre_hook(_complete_state)
 
     @property
     def penalties(self) -> Penalties:
@@ -88,14 +87,9 @@ class Factorization(Fitted):
         library_size: float | None,
     ) -> np.ndarray:
         """Give cells by some ``features`` of one modality."""
-        self.fit_readouts()
         return self.imputer.estimate(name, preparation.joint, cells, scores.to(self.loadings), features, library_size)
 
     def reorder_clusters(self, order: Tensor) -> None:
         """Renumber the clusters, so that the new first is ``order[0]``."""
         self.profiles = self.profiles[order]
         self.reference_membership = self.reference_membership[:, order].contiguous()
-
-
-def _complete_state(module: Factorization, prefix: str, keep_vars: bool) -> None:
-    module.fit_readouts()

@@ -1,14 +1,15 @@
 """The names and layout of stored scMNMF results, for the functions that use them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mufacet._data.kinds import resolve_name
-from mufacet._data.lookup import Data, as_list, get_result
+from mufacet._data.lookup import Data, as_list
 from mufacet._data.sources import find_sources
+from mufacet._results.stored import get_result
 from mufacet._runtime.log import listing
 from mufacet._scmnmf.informative import RULES
 
@@ -26,14 +27,6 @@ def stored_result(data: Data, key: str) -> Any:
     if "variance_explained" not in result:
         raise KeyError(f"uns[{key!r}] holds no factors. Run mufacet.tl.scmnmf first, and pass its key.")
     return result
-
-
-def drop_rankings(data: Data, key: str) -> None:
-    """Remove the tables of informative features that describe the factors under a key."""
-    for name, entry in list(data.uns.items()):
-        params = entry.get("params") if isinstance(entry, Mapping) and "table" in entry else None
-        if isinstance(params, Mapping) and "by" in params and params.get("key") == key:
-            del data.uns[name]
 
 
 def stored_loadings(data: Data, key: str, modalities: str | Sequence[str] | None = None) -> dict[str, pd.DataFrame]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from mufacet._embedding.pca import orthonormal
+from mufacet._linalg.svd import randomized_svd
 from mufacet._scmnmf.target import Completed
 from mufacet._scmnmf.updates import TINY, descend_rows
 
@@ -34,15 +34,12 @@ def start_factors(data: Completed, n_factors: int, restart: int | None = None) -
 
 
 def sketch(data: Completed, rank: int) -> tuple[Tensor, Tensor]:
-    """Approximate the data by ``basis.T @ weights``, a truncated SVD, found by subspace iteration."""
+    """Approximate the data by ``basis.T @ weights``, a truncated SVD."""
     target = data.target
     rank = min(rank, target.n_cells, target.n_features)
-    basis = torch.randn(rank, target.n_cells, generator=torch.Generator().manual_seed(0)).to(target.ones)
-    for _ in range(N_POWER_STEPS):
-        basis = orthonormal(data.project(data.collect(basis)).T).T
-    weights = data.collect(basis)
-    rotation = torch.linalg.eigh((weights @ weights.T).cpu()).eigenvectors.flip(1).T.to(basis)
-    return rotation @ basis, rotation @ weights
+    start = torch.randn(rank, target.n_cells, generator=torch.Generator().manual_seed(0)).to(target.ones).T
+    left, right = randomized_svd(lambda x: data.project(x.T).T, lambda x: data.collect(x.T).T, start, N_POWER_STEPS)
+    return left.T.contiguous(), right.T.contiguous()
 
 
 def sparsest_rotation(directions: Tensor) -> Tensor:

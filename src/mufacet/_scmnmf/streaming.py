@@ -25,10 +25,10 @@ CHUNK_CELLS = (1_024, 16_384)
 N_SHARED_PASSES = 20
 
 
-def own_chunks(dataset: Dataset, processes: Processes) -> Iterator[Chunk]:
+def own_chunks(dataset: Dataset, processes: Processes, size: int | None = None) -> Iterator[Chunk]:
     """Read this process's share of the cells, in chunks of bounded memory and at least one for every process."""
     values_per_cell = sum(features.detection.sum() for features in dataset.schema.features.values())
-    size = int(np.clip(CHUNK_VALUES / values_per_cell, *CHUNK_CELLS))
+    size = size or int(np.clip(CHUNK_VALUES / values_per_cell, *CHUNK_CELLS))
     return dataset.chunks(min(size, dataset.n_cells // processes.size), shard=(processes.rank, processes.size))
 
 
@@ -56,13 +56,17 @@ def refine(module: Factorization, dataset: Dataset, processes: Processes) -> dic
 
 
 def embed(
-    module: Factorization, preparation: Preparation, dataset: Dataset, processes: Processes
+    module: Factorization,
+    preparation: Preparation,
+    dataset: Dataset,
+    processes: Processes,
+    chunk_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Give W and B of all cells, on the host, in the data set's order and in every process."""
     scores = torch.zeros(dataset.n_cells, len(module.loadings))
     membership = torch.zeros(dataset.n_cells, len(module.profiles))
     search = NeighborIndex(module.reference)
-    for cells in own_chunks(dataset, processes):
+    for cells in own_chunks(dataset, processes, chunk_size):
         data, points = preparation.transform(cells)
         factors = module.project(data, module.prior(points, search))
         scores[cells.index], membership[cells.index] = factors.scores.T.cpu(), factors.membership.cpu()

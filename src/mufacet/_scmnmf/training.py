@@ -46,15 +46,22 @@ class Report:
 
 
 def train(
-    module: Factorization, dataset: Dataset, options: ObjectiveOptions, schedule: SolverOptions, processes: Processes
+    module: Factorization,
+    dataset: Dataset,
+    options: ObjectiveOptions,
+    schedule: SolverOptions,
+    processes: Processes,
+    keep: bool,
 ) -> Report:
-    """Fit a module. Once the first sweep is done, an interrupt only cuts training short."""
+    """Fit a module. With ``keep``, an interrupt after the first sweep only cuts training short."""
     report, fit = Report(), None
+    # Other processes would wait for ever for one that stopped.
+    keep = keep and processes.size == 1
     if processes.rank == 0:
         fit = SampleFit(module, dataset, options, schedule)
         report.evidence = fit.evidence
     is_sampled = dataset.n_cells > schedule.sample_size
-    with _interruptible(report, processes):
+    with _interruptible(report, keep):
         if fit:
             fit.solve(report.sweeps)
         if is_sampled:
@@ -68,7 +75,7 @@ def train(
     if is_sampled:
         report.fitted = None
         if not report.interrupted:
-            with _interruptible(report, processes):
+            with _interruptible(report, keep):
                 report.fitted = streaming.embed(module, module.preparation, dataset, processes)
     membership = module.reference_membership.cpu() if report.fitted is None else report.fitted[1]
     sizes, order = membership.argmax(1).bincount(minlength=membership.shape[1]).sort(descending=True, stable=True)
@@ -80,12 +87,11 @@ def train(
 
 
 @contextmanager
-def _interruptible(report: Report, processes: Processes) -> Iterator[None]:
+def _interruptible(report: Report, keep: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        # Before the first sweep there is no model, and other processes would wait for this one for ever.
-        if not report.sweeps or processes.size > 1:
+        if not (keep and report.sweeps):
             raise
         report.interrupted = True
         logger.warning("Training was interrupted after %d sweeps. The model is usable as it is.", len(report.sweeps))

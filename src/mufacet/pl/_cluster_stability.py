@@ -2,7 +2,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mufacet import _keys
-from mufacet._data.lookup import Data, get_result
+from mufacet._data.lookup import Data
+from mufacet._results.stored import get_result
 from mufacet.pl._canvas import finish, panel
 from mufacet.pl._text import label
 

@@ -7,6 +7,8 @@ from matplotlib.colors import to_hex
 from mudata import MuData
 from scanpy.plotting import palettes
 
+from mufacet import _keys
+
 MISSING = "#d3d3d3"
 
 
@@ -19,13 +21,13 @@ def palette(n_colors: int) -> list[str]:
 
 
 def category_colors(data: MuData | AnnData, key: str, n_categories: int) -> list[str]:
-    """Return the colours of an ``obs`` column's categories from ``uns``, storing new ones if there are too few."""
-    entry = f"{key}_colors"
+    """Return the colours of an ``obs`` column's categories: those in ``uns``, or new ones."""
+    entry = _keys.colors(key)
     stored = data.uns.get(entry, ())
     if len(stored) >= n_categories:
         return [to_hex(color) for color in stored[:n_categories]]
     colors = palette(n_categories)
     # Writing would turn a view into a copy, and a slash in a key of uns makes saving fail.
-    if not data.is_view and "/" not in entry:
+    if entry not in data.uns and not data.is_view and "/" not in entry:
         data.uns[entry] = colors
     return colors

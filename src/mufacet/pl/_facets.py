@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 
 from mufacet import _keys
 from mufacet._biology.selection import categories
-from mufacet._data.lookup import Data, get_embedding, get_result
+from mufacet._data.lookup import Data, get_embedding
 from mufacet._facets.stored import explanation_key, stored_facets
+from mufacet._results.stored import get_result
 from mufacet.pl._canvas import finish, panels
 from mufacet.pl._colors import MISSING, category_colors
 from mufacet.pl._scatter import scatter_categories

@@ -4,9 +4,10 @@ from matplotlib.axes import Axes
 from mufacet._biology.layers import layer_moments
 from mufacet._biology.moments import CELLS, DETECTED, LEVEL, group_moments
 from mufacet._biology.selection import Features, categories, locate
-from mufacet._data.lookup import Data, get_result
+from mufacet._data.lookup import Data
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import choose_sources
+from mufacet._results.stored import get_result
 from mufacet.pl._canvas import finish
 from mufacet.pl._dots import dot_grid
 from mufacet.pl._stored import stored

@@ -3,7 +3,8 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from mufacet._data.lookup import Data, get_result
+from mufacet._data.lookup import Data
+from mufacet._results.stored import get_result
 from mufacet.pl._canvas import finish, panels
 
 

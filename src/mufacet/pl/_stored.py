@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from mufacet._data.lookup import Data, as_list, get_result
+from mufacet._data.lookup import Data, as_list
 from mufacet._io.tables import match_names
+from mufacet._results.stored import get_result
 from mufacet._runtime.log import listing
 
 

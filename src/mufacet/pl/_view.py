@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mufacet import _keys
-from mufacet._data.lookup import Data, facet_columns, get_embedding
+from mufacet._data.lookup import Data, get_embedding
+from mufacet._results.stored import facet_columns
 from mufacet.pl._scatter import MAX_POINTS, drawn_cells
 from mufacet.pl._text import label
 

@@ -9,9 +9,8 @@ from mufacet._data.lookup import Data
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Modalities
 from mufacet._embedding import features
-from mufacet._results.features import write_var
-from mufacet._results.writer import check_writable, write_uns
-from mufacet._runtime.log import timed
+from mufacet._results.features import field_of, write_by_feature
+from mufacet._results.writer import Writer
 
 SAMPLE_SIZE = 20_000
 
@@ -43,7 +42,7 @@ def select_features(
     random_state
         The seed of the sample of 20,000 cells that is used where there are more.
     key_added
-        The name of the column, which replaces an earlier one.
+        The name of the column, which replaces an earlier one of this function, but not scanpy's or your own.
 
     Returns
     -------
@@ -62,9 +61,9 @@ def select_features(
     >>> int(mdata["rna"].var["highly_variable"].sum())
     50
     """
-    check_writable(mdata, key_added)
-    with timed("pp.select_features") as written:
+    with Writer(mdata, "pp.select_features", key_added, extend=True) as writer:
         dataset = read_dataset(mdata, modalities=modalities, layer=layer, copy=False)
+        writer.claim(*(field_of(dataset, name, "var", key_added) for name in dataset.present))
         asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(dataset.kinds, n_top)
         numbers = {name: features.N_FEATURES[kind] for name, kind in dataset.kinds.items()}
         for name, number in asked.items():
@@ -73,6 +72,5 @@ def select_features(
         for name, counts in dataset.sample(SAMPLE_SIZE, random_state).counts.items():
             selected = np.zeros(counts.matrix.shape[1], dtype=bool)
             selected[features.select_features(replace(counts, preferred=None), numbers[name])] = True
-            written += write_var(mdata, dataset, name, key_added, selected)
-        params = {"n_top": numbers, "layer": layer, "random_state": random_state}
-        written += write_uns(mdata, key_added, {"params": params})
+            write_by_feature(writer, dataset, name, selected)
+        writer.result({"n_top": numbers, "layer": layer, "random_state": random_state})

@@ -10,13 +10,14 @@ from anndata import AnnData
 from mudata import MuData
 
 from mufacet import _keys
-from mufacet._data.lookup import as_list, facet_columns, get_embedding
+from mufacet._data.lookup import as_list, get_embedding
 from mufacet._facets.fitting import FacetOptions, find_facets
 from mufacet._facets.inputs import MIN_CELLS, checked_numbers, depth_measures, given_codes, shuffled_rows
 from mufacet._facets.report import doubts, summary
-from mufacet._results.writer import check_writable, drop_facets, write_clustering, write_embedding, write_uns
+from mufacet._results.records import Field
+from mufacet._results.writer import Writer
 from mufacet._runtime.devices import resolve_device
-from mufacet._runtime.log import logger, timed
+from mufacet._runtime.log import logger
 
 _MAX_SEARCH_CELLS = 20_000
 
@@ -99,12 +100,13 @@ def alternative_clusterings(
     >>> mf.metrics.ari(mdata.obs["state"], mdata.obs["facet_1"]) > 0.9
     True
     """
-    check_writable(mdata, key_added)
+    writer = Writer(mdata, "tl.alternative_clusterings", key_added, uses=[Field("obsm", use_rep)])
+    writer.claim_facets()
     _check_options(n_starts, n_search_cells, n_steps, redundancy_weight, clustering_weight)
     device = resolve_device(accelerator)
     points = get_embedding(mdata, use_rep)
     columns = as_list(given)
-    _check_not_replaced(mdata, key_added, columns, use_rep)
+    writer.protect(*(Field("obs", column) for column in columns))
     codes = [given_codes(mdata, column) for column in columns]
     numbers = checked_numbers(n_clusters, min(len(points), n_search_cells))
     rows = shuffled_rows(mdata.obs_names, points, random_state)
@@ -112,7 +114,7 @@ def alternative_clusterings(
     if len(np.unique(points[rows[:n_searched]], axis=0)) < max(numbers or [2]):
         raise ValueError(f"obsm[{use_rep!r}] has fewer distinct points than clusters to find. Use another embedding.")
 
-    with timed("tl.alternative_clusterings") as written:
+    with writer:
         result = find_facets(
             torch.as_tensor(points[rows], device=device),
             [torch.as_tensor(labels[rows], device=device) for labels in codes],
@@ -126,11 +128,10 @@ def alternative_clusterings(
         for doubt in doubts(evidence, [facet.n_halvings for facet in result.facets]) if names else [verdict]:
             warnings.warn(doubt, UserWarning, stacklevel=2)
 
-        drop_facets(mdata, key_added)
         back = np.argsort(rows)
         for name, facet in zip(names, result.facets, strict=True):
-            written += write_clustering(mdata, name, facet.labels[back], facet.confidence[back])
-            written += write_embedding(mdata, _keys.embedding(name), facet.subspace[back])
+            writer.labels(name, facet.labels[back], facet.confidence[back])
+            writer.embedding(_keys.embedding(name), facet.subspace[back])
         params = {
             "n_clusters": numbers,
             "given": columns or None,
@@ -144,7 +145,7 @@ def alternative_clusterings(
             "random_state": random_state,
         }
         tables = {"evidence": evidence, "set_aside": result.set_aside, "history": result.history}
-        written += write_uns(mdata, key_added, {"params": params, "summary": verdict, **tables})
+        writer.result(params, summary=verdict, **tables)
 
 
 def _check_options(n_starts: int, n_search_cells: int, n_steps: int, *weights: float) -> None:
@@ -158,19 +159,3 @@ def _check_options(n_starts: int, n_search_cells: int, n_steps: int, *weights: f
             raise ValueError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
     if not all(0 <= weight < np.inf for weight in weights):
         raise ValueError(f"redundancy_weight and clustering_weight must be finite and not negative, got {weights}.")
-
-
-def _check_not_replaced(mdata: MuData | AnnData, key_added: str, given: list[str], use_rep: str) -> None:
-    earlier = facet_columns(mdata, key_added) if key_added in mdata.uns else []
-    for column in map(str, mdata.obs.columns):
-        numbered = column.startswith(f"{key_added}_") and column.removeprefix(f"{key_added}_").isdigit()
-        if numbered and column not in earlier and _keys.confidence(column) not in mdata.obs.columns:
-            raise ValueError(
-                f"key_added={key_added!r} could replace obs[{column!r}], which is not a facet. Choose another key."
-            )
-    for column in facet_columns(mdata, key_added):
-        if column in given or _keys.embedding(column) == use_rep:
-            raise ValueError(
-                f"This call builds on {column!r} and would also replace it. Pass another key_added, such as "
-                f"key_added='new_{key_added}'."
-            )

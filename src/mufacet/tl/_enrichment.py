@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 from mufacet._biology.enrichment import GeneSets, membership, over_representation, read_gene_sets
-from mufacet._biology.results import check_key, store
 from mufacet._biology.selection import Genes, gene_lists, pooled, source_of
 from mufacet._data.lookup import Data
 from mufacet._io.tables import examples, match_names
-from mufacet._runtime.log import logger, timed
+from mufacet._results.writer import Writer
+from mufacet._runtime.log import logger
 
 
 def enrichment(
@@ -65,7 +65,7 @@ def enrichment(
         term  overlap  fold_enrichment
     0  first       10             25.0
     """
-    check_key(data, key_added)
+    writer = Writer(data, "tl.enrichment", key_added)
     lists = gene_lists(data, genes, modality, n_top)
     measured = source_of(data, "rna", modality).var.index if background is None else pd.Index(list(background))
     measured = measured.astype(str).unique()
@@ -77,7 +77,7 @@ def enrichment(
         absent = listed[position < 0]
         logger.warning("Leaving out %d genes that are not in the background: %s.", len(absent), examples(absent))
 
-    with timed("tl.enrichment") as written:
+    with writer:
         sets = read_gene_sets(gene_sets)
         matrix = membership(sets, measured)
         sizes = np.diff(matrix.indptr)
@@ -94,5 +94,5 @@ def enrichment(
         }
         table = pd.concat(tables, names=["group"]).reset_index("group").reset_index(drop=True)
         params = {"n_top": n_top, "min_size": min_size, "max_size": max_size, "n_background": len(measured)}
-        written += store(data, key_added, params | {"n_sets": len(terms)}, table=table)
+        writer.result(params | {"n_sets": len(terms)}, table=table)
     return table

@@ -1,6 +1,6 @@
 """What each facet means."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -14,8 +14,8 @@ from mufacet._data.lookup import Data, as_list, get_embedding, modalities_of, ob
 from mufacet._data.sources import Modalities, choose_sources
 from mufacet._facets.association import association
 from mufacet._facets.stored import explanation_key, stored_facets
-from mufacet._results.writer import check_writable, write_uns
-from mufacet._runtime.log import timed
+from mufacet._results.records import Field
+from mufacet._results.writer import Writer
 from mufacet.tl._markers import markers
 
 _MIN_LOG2_FOLD_CHANGE = 0.25
@@ -85,17 +85,14 @@ def explain_facets(
     'rna'
     """
     key_added = explanation_key(facet_key) if key_added is None else key_added
-    check_writable(mdata, key_added)
-    earlier = mdata.uns.get(key_added, {"diversity": None})
-    if not isinstance(earlier, Mapping) or "diversity" not in earlier:
-        raise ValueError(f"uns[{key_added!r}] holds another kind of result. Choose another `key_added`.")
+    writer = Writer(mdata, "tl.explain_facets", key_added, uses=[Field("uns", facet_key)])
     if n_top < 1:
         raise ValueError(f"n_top must be at least 1, not {n_top}.")
     result, facets = stored_facets(mdata, facet_key)
     columns = _annotations(mdata, facets) if obs_keys is None else as_list(obs_keys)
     names = [source.name for source in choose_sources(mdata, modalities, any_kind=False)]
 
-    with timed("tl.explain_facets") as written:
+    with writer:
         tables = {
             "associations": _associations(mdata, facets, columns, random_state),
             "quality": _quality(mdata, facets, result["params"]["use_rep"], random_state),
@@ -131,7 +128,7 @@ def explain_facets(
             "layer": layer,
             "random_state": random_state,
         }
-        written += write_uns(mdata, key_added, {"params": params, **tables})
+        writer.result(params, **tables)
     return tables
 
 

@@ -13,9 +13,10 @@ from mufacet._data.lookup import Data, as_list, in_memory
 from mufacet._io.annotation import read_genes
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
 from mufacet._io.tables import Table, examples, match_names
-from mufacet._results.writer import storable
+from mufacet._results.storable import storable
+from mufacet._results.writer import Writer
 from mufacet._runtime.limits import require_memory
-from mufacet._runtime.log import logger, timed
+from mufacet._runtime.log import logger
 
 
 def gene_activity(
@@ -64,7 +65,7 @@ def gene_activity(
     source = source_of(data, "atac", modality)
     reader = find_counts(source, None, "counts").reader if layer is None else layer_reader(source, layer)
     peaks = parse_peaks(source.var.index)
-    with timed("tl.gene_activity"):
+    with Writer(data, "tl.gene_activity", None):
         loci = read_genes(annotation)
         if genes is not None:
             wanted = match_names(loci["gene"], as_list(genes)) >= 0

@@ -1,15 +1,15 @@
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from mufacet import _keys
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data, as_list
-from mufacet._model.base import MultiomeModel
+from mufacet._model.base import MultiomeModel, check_model
 from mufacet._model.estimates import check_library_size
-from mufacet._results.features import check_layer, write_estimate
-from mufacet._results.writer import check_writable, write_uns
-from mufacet._runtime.log import timed
+from mufacet._results.features import field_of, write_estimate
+from mufacet._results.writer import Writer
 
 
 def impute(
@@ -37,7 +37,7 @@ def impute(
     layer, batch_key
         Where the counts and batches of new cells are, if that is not evident.
     key_added
-        The name of the layer.
+        The name of the layer. One that this function did not write is never replaced.
 
     Returns
     -------
@@ -58,16 +58,16 @@ def impute(
     >>> round(float(mdata["rna"].layers["imputed"][0].sum()))
     10000
     """
-    check_writable(mdata, key_added)
-    MultiomeModel._check_model(model)
-    with timed("tl.impute") as written:
-        dataset = model._dataset_of(mdata, layer=layer, batch_key=batch_key, copy=True)
+    with Writer(mdata, "tl.impute", key_added, extend=True) as writer:
+        check_model(model)
+        dataset = model.read(mdata, layer=layer, batch_key=batch_key, copy=True)
         names = dataset.present if modalities is None else [dataset.resolve(name) for name in as_list(modalities)]
         check_library_size(library_size, dataset, names)
         for name in names:
-            check_layer(mdata, dataset, name, key_added)
+            if dataset.modalities[name].slot == key_added:
+                raise ValueError(f"layers[{key_added!r}] holds the counts of {name!r}. Use another key_added.")
+            writer.claim(field_of(dataset, name, "layers", key_added))
+        estimate = model.estimator(dataset, library_size=library_size)
         for name in names:
-            estimate = model._estimator(dataset, name, np.arange(len(dataset.var_names[name])), library_size)
-            written += write_estimate(mdata, dataset, name, key_added, estimate)
-        params = {"model": type(model).__name__, "modalities": names, "library_size": library_size}
-        written += write_uns(mdata, key_added, {"params": params})
+            write_estimate(writer, dataset, name, partial(estimate, name, np.arange(len(dataset.var_names[name]))))
+        writer.result({"model": type(model).__name__, "modalities": names, "library_size": library_size})

@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 
 from mufacet import _keys
-from mufacet._biology.results import check_key, store
 from mufacet._checks import check_count
 from mufacet._data.lookup import Data, as_list
-from mufacet._runtime.log import timed
+from mufacet._results.records import Field
+from mufacet._results.writer import Writer
 from mufacet._scmnmf.informative import RULES, best_features
 from mufacet._scmnmf.results import stored_loadings, stored_result, stored_scores
 
@@ -62,14 +62,14 @@ def informative_features(
     >>> len(table), sorted(set(table["modality"]))
     (24, ['adt', 'rna'])
     """
-    check_key(mdata, key_added)
+    writer = Writer(mdata, "tl.informative_features", key_added, uses=[Field("uns", key)])
     kinds = list(dict.fromkeys(as_list(by)))
     if not kinds or not set(kinds) <= set(RULES):
         raise ValueError(f"by={by!r} is unknown. Use 'factor', 'cluster' or both.")
     if n_top is not None:
         check_count("n_top", n_top)
 
-    with timed("tl.informative_features") as written:
+    with writer:
         result, loadings = stored_result(mdata, key), stored_loadings(mdata, key, modalities)
         parts = []
         for kind in kinds:
@@ -80,5 +80,5 @@ def informative_features(
                 parts.append(pd.DataFrame(columns | {"rank": np.arange(1, len(best) + 1), "score": best.to_numpy()}))
         ranked = pd.concat(parts, ignore_index=True)
         params = {"key": key, "by": kinds, "modalities": list(loadings), "n_top": n_top}
-        written += store(mdata, key_added, params, table=ranked)
+        writer.result(params, table=ranked)
     return ranked

@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 
 from mufacet._biology.interactions import dense_modules, density, read_network
-from mufacet._biology.results import check_key, store
 from mufacet._biology.selection import Genes, gene_lists, pooled
 from mufacet._data.lookup import Data
 from mufacet._io.tables import Table
-from mufacet._runtime.log import timed
+from mufacet._results.writer import Writer
 
 _MAX_GENES = 5000
 
@@ -69,12 +68,12 @@ def interaction_modules(
     >>> mf.tl.interaction_modules(mf.datasets.simulate(100), edges, genes=["A", "B", "C", "D"])["gene"].tolist()
     ['A', 'B', 'C']
     """
-    check_key(data, key_added)
+    writer = Writer(data, "tl.interaction_modules", key_added)
     # Sorted, so that ties between seeds do not depend on the order of the list.
     names = pooled(gene_lists(data, genes, modality, n_top)).sort_values()
     if len(names) > _MAX_GENES:
         raise ValueError(f"There are {len(names):,} genes, and the limit is {_MAX_GENES:,}. Lower `n_top`.")
-    with timed("tl.interaction_modules") as written:
+    with writer:
         network = read_network(interactions, names, columns=columns, aliases=aliases, min_score=min_score)
         members, edges = [], []
         for number, nodes in enumerate(dense_modules(network, min_size=min_size)):
@@ -84,5 +83,5 @@ def interaction_modules(
             edges += [(str(number), own[i], own[j]) for i, j in np.argwhere(np.triu(inner))]
         table = pd.DataFrame(members, columns=["module", "gene", "degree", "size", "score"])
         params = {"n_top": n_top, "min_score": min_score, "min_size": min_size, "n_edges": network.sum() // 2}
-        written += store(data, key_added, params, table=table, edges=pd.DataFrame(edges, columns=["module", "a", "b"]))
+        writer.result(params, table=table, edges=pd.DataFrame(edges, columns=["module", "a", "b"]))
     return table

@@ -5,7 +5,6 @@ import pandas as pd
 
 from mufacet._biology.intervals import overlaps, parse_peaks
 from mufacet._biology.links import MIN_BACKGROUND, PairedCells, score_links
-from mufacet._biology.results import check_key, store
 from mufacet._biology.selection import locate, source_of
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
@@ -13,7 +12,7 @@ from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Source
 from mufacet._io.annotation import read_genes
 from mufacet._io.tables import Table, column, examples, match_names, numbers, refuse
-from mufacet._runtime.log import timed
+from mufacet._results.writer import Writer
 
 
 def link_peaks(
@@ -78,7 +77,7 @@ def link_peaks(
     >>> list(mf.tl.link_peaks(mdata, genes).columns)
     ['gene', 'peak', 'distance', 'correlation', 'score', 'pvalue', 'pvalue_adj']
     """
-    check_key(data, key_added)
+    writer = Writer(data, "tl.link_peaks", key_added)
     if window < 0 or n_background < MIN_BACKGROUND:
         raise ValueError(f"`window` cannot be negative, and `n_background` must be at least {MIN_BACKGROUND}.")
     expression, accessibility = source_of(data, "rna", rna), source_of(data, "atac", atac)
@@ -89,7 +88,7 @@ def link_peaks(
         refuse(gc, np.isnan(numbers(gc)), "Every peak needs its GC content.")
         traits.append(numbers(gc))
 
-    with timed("tl.link_peaks") as written:
+    with writer:
         pairs = _nearby_pairs(read_genes(annotation), peaks, expression, genes, window)
         dataset = read_dataset(
             data, modalities={expression.name: "rna", accessibility.name: "atac"}, layer=layer, copy=False
@@ -113,7 +112,7 @@ def link_peaks(
         table = pairs.join(scores).sort_values("pvalue", kind="stable", ignore_index=True)
         params = {"window": window, "n_background": n_background, "min_cells": min_cells, "gc_key": gc_key}
         params |= {"rna": expression.name, "atac": accessibility.name, "layer": layer, "random_state": random_state}  # type: ignore[dict-item]
-        written += store(data, key_added, params, table=table)
+        writer.result(params, table=table)
     return table
 
 

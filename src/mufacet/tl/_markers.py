@@ -6,13 +6,14 @@ import pandas as pd
 
 from mufacet._biology.layers import layer_moments, layer_reader
 from mufacet._biology.markers import Comparison, marker_table
-from mufacet._biology.results import check_key, store
 from mufacet._biology.selection import categories
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data, as_list
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Modalities, choose_sources
-from mufacet._runtime.log import listing, logger, timed
+from mufacet._results.records import Field
+from mufacet._results.writer import Writer
+from mufacet._runtime.log import listing, logger
 
 _ESTIMATES = re.compile("imputed|denoised", re.IGNORECASE)
 
@@ -77,7 +78,7 @@ def markers(
     >>> sorted(set(table["modality"]))
     ['adt', 'atac', 'rna']
     """
-    check_key(data, key_added)
+    writer = Writer(data, "tl.markers", key_added, uses=[Field("obs", groupby)])
     if not 0 < max_pvalue_adj <= 1 or (n_top is not None and n_top < 1):
         raise ValueError("`max_pvalue_adj` must be above 0 and at most 1, and `n_top` at least 1.")
     _refuse_estimates(data, layer)
@@ -88,7 +89,7 @@ def markers(
     for source in sources:
         layer_reader(source, str(effect_layer))
 
-    with timed("tl.markers") as written:
+    with writer:
         dataset = read_dataset(data, modalities=modalities, layer=layer, copy=False)
         options = {"n_top": n_top, "max_pvalue_adj": max_pvalue_adj, "min_log2_fold_change": min_log2_fold_change}
         table = marker_table(dataset, dataset.from_user_order(groups.codes), dataset.from_user_order(strata), **options)  # type: ignore[arg-type]
@@ -110,7 +111,7 @@ def markers(
         table["feature"] = features
         table["group"] = groups.categories.astype(str)[table["group"].to_numpy()]
         params = {"groupby": groupby, "within": as_list(within), "modalities": dataset.kinds, "layer": layer}
-        written += store(data, key_added, params | options | {"effect_layer": effect_layer}, table=table)
+        writer.result(params | options | {"effect_layer": effect_layer}, table=table)
     return table
 
 

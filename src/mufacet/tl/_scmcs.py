@@ -5,10 +5,11 @@ from mufacet import _keys
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
+from mufacet._model.base import check_model
 from mufacet._model.options import check_applicable, defaults_of
 from mufacet._model.results import write_model_results
-from mufacet._results.writer import check_clustering_key
-from mufacet._runtime.log import timed
+from mufacet._model.seed import DEFAULT_SEED
+from mufacet._results.writer import Writer
 from mufacet._scmcs.model import SCMCS
 from mufacet._scmcs.trainer import check_trainer_options
 
@@ -27,7 +28,7 @@ def scmcs(
     max_epochs: int | None = None,
     accelerator: str = "auto",
     progress_bar: bool = True,
-    random_state: int = 0,
+    random_state: int = DEFAULT_SEED,
     key_added: str = _keys.SCMCS,
     **options: Any,
 ) -> SCMCS:
@@ -49,9 +50,9 @@ def scmcs(
     max_epochs, accelerator, progress_bar
         How to train, as in :meth:`mufacet.SCMCS.train`.
     random_state
-        The seed.
+        The seed. It is ``scvi.settings.seed`` if that is set and this is not given.
     key_added
-        The name of the results, which replace earlier ones whole. An ``obs`` column of your own is not replaced.
+        The name of the results, which replace earlier ones whole. Nothing else is ever replaced.
     **options
         Further arguments of :class:`mufacet.SCMCS` and of :meth:`mufacet.SCMCS.train`.
 
@@ -77,7 +78,8 @@ def scmcs(
     >>> mdata.obsm["X_scmcs"].shape, list(mdata.obs["scmcs"].cat.categories)
     ((200, 40), ['0', '1', '2', '3'])
     """
-    check_clustering_key(mdata, key_added)
+    writer = Writer(mdata, "tl.scmcs", key_added)
+    writer.claim_clustering(key_added)
     defaults = defaults_of(scmcs, SCMCS.__init__, SCMCS.train)
     check_trainer_options("tl.scmcs", options, defaults)
     covariates: dict[str, Any] = {
@@ -87,16 +89,17 @@ def scmcs(
     network = {name: options.pop(name) for name in defaults_of(SCMCS.__init__) if name in options}
     network |= {"n_clusters": n_clusters, "modality_weights": modality_weights, "random_state": random_state}
     mapped = model is not None
-    with timed("tl.scmcs") as written:
+    with writer:
         if model is None:
             SCMCS.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
             model = SCMCS(mdata, **network)
-            model.train(max_epochs, accelerator=accelerator, progress_bar=progress_bar, **options)
+            model.train(
+                max_epochs, accelerator=accelerator, progress_bar=progress_bar, keep_on_interrupt=False, **options
+            )
             dataset = model.dataset
         else:
-            SCMCS._check_model(model)
+            check_model(model, SCMCS)
             check_applicable(model, {**covariates, **network, "max_epochs": max_epochs, **options}, defaults)
-            dataset = model._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        extra = {"modality_weights": model.modality_weights, "n_clusters_evidence": model.evidence_}
-        written += write_model_results(mdata, model, dataset, key_added=key_added, mapped=mapped, extra=extra)
+            dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        write_model_results(writer, model, model.project(dataset), mapped=mapped, n_clusters_evidence=model.evidence_)
     return model

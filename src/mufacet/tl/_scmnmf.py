@@ -5,13 +5,14 @@ from mufacet import _keys
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
+from mufacet._model.base import check_model
 from mufacet._model.options import check_applicable, defaults_of
 from mufacet._model.results import write_model_results
-from mufacet._results.features import write_varm
-from mufacet._results.writer import check_clustering_key, write_embedding
-from mufacet._runtime.log import timed
+from mufacet._model.seed import DEFAULT_SEED
+from mufacet._results.features import write_by_feature
+from mufacet._results.records import model_fields
+from mufacet._results.writer import Writer
 from mufacet._scmnmf.model import SCMNMF
-from mufacet._scmnmf.results import drop_rankings
 
 
 def scmnmf(
@@ -39,7 +40,7 @@ def scmnmf(
     accelerator: str = "auto",
     distributed: bool = False,
     progress_bar: bool = True,
-    random_state: int = 0,
+    random_state: int = DEFAULT_SEED,
     key_added: str = _keys.SCMNMF,
 ) -> SCMNMF:
     """Find non-negative factors and clusters that all modalities share (scMNMF; Qiu et al., 2024).
@@ -63,8 +64,9 @@ def scmnmf(
         How to train, as in :meth:`mufacet.SCMNMF.train`. ``n_restarts`` above 1 asks for a consensus.
     random_state
         The seed of the first clustering, the sample and any restarts.
+        It is ``scvi.settings.seed`` if that is set and this is not given.
     key_added
-        The name of the results, which replace earlier ones whole. An ``obs`` column of your own is not replaced.
+        The name of the results, which replace earlier ones whole. Nothing else is ever replaced.
 
     Returns
     -------
@@ -91,7 +93,9 @@ def scmnmf(
     >>> mdata.obsm["X_scmnmf"].shape, mdata["rna"].varm["scmnmf"].shape
     ((200, 6), (100, 6))
     """
-    check_clustering_key(mdata, key_added)
+    writer = Writer(mdata, "tl.scmnmf", key_added)
+    writer.claim_clustering(key_added)
+    writer.claim(*model_fields(mdata, key_added))
     covariates: dict[str, Any] = {
         "categorical_covariate_keys": categorical_covariate_keys,
         "continuous_covariate_keys": continuous_covariate_keys,
@@ -116,20 +120,19 @@ def scmnmf(
         "distributed": distributed,
     }
     mapped = model is not None
-    with timed("tl.scmnmf") as written:
+    with writer:
         if model is None:
             SCMNMF.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
             model = SCMNMF(mdata, **objective)
-            model.train(accelerator=accelerator, progress_bar=progress_bar, **schedule)
+            model.train(accelerator=accelerator, progress_bar=progress_bar, keep_on_interrupt=False, **schedule)
             dataset = model.dataset
         else:
-            SCMNMF._check_model(model)
+            check_model(model, SCMNMF)
             check_applicable(model, covariates | objective | schedule, defaults_of(scmnmf))
-            dataset = model._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+            dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
 
         stability = model.factor_stability
-        extra = {
-            "modality_weights": model.modality_weights,
+        extra: dict[str, Any] = {
             "variance_explained": model.variance_explained,
             "cluster_profiles": model.cluster_profiles,
             "cluster_sizes": model.module.cluster_sizes.numpy(force=True),
@@ -137,9 +140,9 @@ def scmnmf(
             "factor_stability": None if stability is None else stability.to_numpy(),
             "pass_history": model.pass_history_,
         }
-        written += write_model_results(mdata, model, dataset, key_added=key_added, mapped=mapped, extra=extra)
-        drop_rankings(mdata, key_added)
-        written += write_embedding(mdata, _keys.membership(key_added), model._membership(dataset))
+        projection = model.project(dataset)
+        write_model_results(writer, model, projection, mapped=mapped, **extra)
+        writer.embedding(_keys.membership(key_added), projection.memberships())
         for name in dataset.present:
-            written += write_varm(mdata, dataset, name, key_added, model.get_loadings(name).to_numpy())
+            write_by_feature(writer, dataset, name, model.get_loadings(name).to_numpy())
     return model

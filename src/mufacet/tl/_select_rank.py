@@ -3,15 +3,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import pandas as pd
 from tqdm.auto import tqdm
 
-from mufacet._biology.results import check_key, store
 from mufacet._checks import check_count, check_weight
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Modalities
 from mufacet._model.weights import modality_shares
+from mufacet._results.writer import Writer
 from mufacet._runtime.devices import matmul_precision, resolve_device
-from mufacet._runtime.log import logger, timed
+from mufacet._runtime.log import logger
 from mufacet._scmnmf.options import check_rank
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.rank import compare_ranks
@@ -79,7 +79,7 @@ def select_rank(
     >>> mdata.uns["rank_selection"]["n_factors"]
     3
     """
-    check_key(mdata, key_added)
+    writer = Writer(mdata, "tl.select_rank", key_added)
     if ranks is not None and not (isinstance(ranks, Iterable) and (ranks := list(ranks))):
         raise ValueError("`ranks` must list the numbers of factors to try, as in ranks=[5, 10, 20].")
     for rank in ranks or ():
@@ -91,7 +91,7 @@ def select_rank(
     check_weight("tol", tol)
     device = resolve_device(accelerator)
 
-    with timed("tl.select_rank") as written, matmul_precision("highest"):
+    with writer, matmul_precision("highest"):
         inputs: dict = {
             "modalities": modalities,
             "layer": layer,
@@ -115,5 +115,5 @@ def select_rank(
             logger.warning("The held-out error is still falling at %d factors, the most that were tried.", chosen)
         settings = {"ranks": tried, "n_restarts": n_restarts, "modality_weights": shares, "sample_size": sample_size}
         params = inputs | settings | {"max_iter": max_iter, "tol": tol, "random_state": random_state}
-        written += store(mdata, key_added, params, table=table, n_factors=chosen)
+        writer.result(params, table=table, n_factors=chosen)
     return table

@@ -2,13 +2,13 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from mufacet._biology.results import check_key, store
 from mufacet._biology.selection import Genes, gene_lists, pooled
 from mufacet._biology.survival import kaplan_meier, log_rank, median_time
 from mufacet._data.lookup import Data
 from mufacet._io.cohort import read_cohort
 from mufacet._io.tables import Table, examples
-from mufacet._runtime.log import logger, timed
+from mufacet._results.writer import Writer
+from mufacet._runtime.log import logger
 
 
 def survival(
@@ -72,11 +72,11 @@ def survival(
       gene  median_low  median_high
     0    A        15.0          5.0
     """
-    check_key(data, key_added)
+    writer = Writer(data, "tl.survival", key_added)
     if not 0 < quantile <= 0.5:
         raise ValueError(f"`quantile` must be above 0 and at most 0.5; got {quantile}.")
     names = pooled(gene_lists(data, genes, modality, n_top))
-    with timed("tl.survival") as written:
+    with writer:
         patients = read_cohort(cohort, names, expression=expression, time_key=time_key, event_key=event_key)
         values = patients.expression
         low, high = values <= values.quantile(quantile), values > values.quantile(1 - quantile)
@@ -108,5 +108,5 @@ def survival(
         for name in curves[tested[0], "low"]:
             steps[name] = np.concatenate([curve[name] for curve in curves.values()])
         params = {"n_top": n_top, "quantile": quantile, "time_key": patients.time_name, "n_patients": len(values)}
-        written += store(data, key_added, params, table=table, curves=steps)
+        writer.result(params, table=table, curves=steps)
     return table

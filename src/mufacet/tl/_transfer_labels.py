@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from anndata import AnnData
 from mudata import MuData
 
+from mufacet import _keys
 from mufacet._data.lookup import as_list
-from mufacet._model.base import MultiomeModel, check_n_neighbors
-from mufacet._model.reference import N_NEIGHBORS, Reference
-from mufacet._results.writer import check_writable, drop_clustering, write_clustering, write_uns
-from mufacet._runtime.log import timed
+from mufacet._model.base import MultiomeModel, check_model, check_n_neighbors
+from mufacet._model.reference import N_NEIGHBORS
+from mufacet._results.records import clustering_fields
+from mufacet._results.writer import Writer
 
 
 def transfer_labels(
@@ -46,7 +47,7 @@ def transfer_labels(
     modalities, layer, batch_key
         Which modalities of the query to use, and where its counts and batches are, if that is not evident.
     key_added
-        The start of the names of the new columns.
+        The start of the names of the new columns. Other labels that were transferred under it stay.
 
     Returns
     -------
@@ -67,29 +68,26 @@ def transfer_labels(
     >>> bool((query.obs["predicted_cell_type"].astype(str) == query.obs["cell_type"]).mean() > 0.8)
     True
     """
-    check_writable(mdata, key_added)
-    MultiomeModel._check_model(model)
+    writer = Writer(mdata, "tl.transfer_labels", key_added, extend=True)
+    check_model(model)
     check_n_neighbors(n_neighbors)
     if not 0 <= min_confidence <= 1:
         raise ValueError(f"min_confidence is a share of the vote, from 0 to 1, not {min_confidence!r}.")
-    columns = {label: _column(key_added, label) for label in as_list(labels)}
+    columns = {label: _keys.predicted(key_added, label) for label in as_list(labels)}
     if not columns:
         raise ValueError("`labels` is empty. Name at least one column of the reference's obs.")
 
-    with timed("tl.transfer_labels") as written:
-        if reference is None:
-            voters = model._reference(list(columns))
-        else:
-            voters = Reference.gather(reference, model._dataset_of(reference), model._embed_rows, list(columns), None)
-        dataset = model._dataset_of(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        embedding = model._embed(dataset)
-        votes = {column: voters.transfer(label, dataset, embedding, n_neighbors) for label, column in columns.items()}
+    for column in columns.values():
+        writer.claim(*clustering_fields(column)[:2])
 
-        for label in mdata.uns.get(key_added, {}).get("params", {}).get("labels", []):
-            drop_clustering(mdata, _column(key_added, label))
-        for column, (predicted, confidence) in votes.items():
+    with writer:
+        voters = model.reference(list(columns), mdata=reference)
+        dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
+        embedding = model.project(dataset).embedding
+        for label, column in columns.items():
+            predicted, confidence = voters.transfer(label, dataset, embedding, n_neighbors)
             predicted[confidence < min_confidence] = None
-            written += write_clustering(mdata, column, predicted, confidence)
+            writer.labels(column, predicted, confidence)
         params = {
             "labels": list(columns),
             "model": model.key_,
@@ -99,8 +97,4 @@ def transfer_labels(
             "layer": layer,
             "batch_key": batch_key,
         }
-        written += write_uns(mdata, key_added, {"params": params, "coverage": dataset.coverage})
-
-
-def _column(key_added: str, label: str) -> str:
-    return f"{key_added}_{label}".replace("/", "_")
+        writer.result(params, coverage=dataset.coverage)

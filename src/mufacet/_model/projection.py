@@ -1,0 +1,38 @@
+"""What a trained model says of some cells."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from mufacet._data.dataset import Dataset
+from mufacet._results.storable import as_clustering
+
+# Takes a modality, positions among its features and rows of a data set, and gives float32 cells by features.
+Estimator: TypeAlias = Callable[[str, np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The embedding and clusters of a data set's cells, in its order. The arrays must not be modified.
+
+    ``clusters`` holds codes below ``n_clusters``. ``membership`` is cells by clusters, for a model that has it.
+    """
+
+    dataset: Dataset
+    embedding: np.ndarray
+    clusters: np.ndarray
+    confidence: np.ndarray
+    n_clusters: int
+    membership: np.ndarray | None = None
+
+    def clustering(self) -> tuple[pd.Categorical, np.ndarray]:
+        """Give the cluster of each of the user's cells, and the confidence in it."""
+        clusters = as_clustering(self.dataset.to_user_order(self.clusters), self.n_clusters)
+        return clusters, self.dataset.to_user_order(self.confidence).astype(np.float32)
+
+    def memberships(self) -> np.ndarray:
+        """Give the membership of each of the user's cells. One that was left out belongs to all clusters alike."""
+        return self.dataset.to_user_order(np.asarray(self.membership), fill=1 / self.n_clusters)
