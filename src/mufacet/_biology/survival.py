@@ -1,48 +1,49 @@
-"""Kaplan-Meier curves and log-rank tests."""
+"""Kaplan-Meier curves and log-rank tests, from SciPy, with the risk tables that it does not give."""
+
+import warnings
 
 import numpy as np
-from scipy.special import chdtrc, ndtri
+from scipy.stats import CensoredData, ecdf, logrank
 
 
-def _risk_table(time: np.ndarray, event: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the distinct times, and at each how many of every group (a boolean column) are at risk and fail."""
-    order = np.argsort(time)
-    times, starts = np.unique(time[order], return_index=True)
-    at_risk = np.cumsum(groups[order][::-1], axis=0)[::-1][starts]
-    return times, at_risk, np.add.reduceat((groups & event[:, None])[order], starts, axis=0, dtype=np.int64)
+def _risk_table(time: np.ndarray, event: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Count the patients at risk, and the events, at each of some ascending times that include theirs."""
+    at_risk = len(time) - np.searchsorted(np.sort(time), times)
+    return at_risk, np.bincount(np.searchsorted(times, time[event]), minlength=len(times))
 
 
-def log_rank(time: np.ndarray, event: np.ndarray, high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Compare two sets of patients in each column; return the statistics, p-values and hazard ratios of high to low.
+def log_rank(time: np.ndarray, event: np.ndarray, high: np.ndarray, low: np.ndarray) -> dict[str, float]:
+    """Compare two sets of patients, given as masks.
 
-    The hazard ratio is Mantel and Haenszel's over the risk sets, which is close to Cox's.
+    The hazard ratio of high to low is Mantel and Haenszel's over the risk sets, which is close to Cox's.
     """
-    _, n_high, failed_high = _risk_table(time, event, high)
-    _, n_low, failed_low = _risk_table(time, event, low)
-    at_risk, failed = np.maximum(n_high + n_low, 1).astype(np.float64), failed_high + failed_low
-    against_high = (failed_high * n_low / at_risk).sum(axis=0)
-    against_low = (failed_low * n_high / at_risk).sum(axis=0)
-    variance = (n_high * n_low / at_risk**2 * failed * (at_risk - failed) / np.maximum(at_risk - 1, 1)).sum(axis=0)
+    times = np.unique(time[high | low])
+    (n_high, failed_high), (n_low, failed_low) = (_risk_table(time[x], event[x], times) for x in (high, low))
     with np.errstate(divide="ignore", invalid="ignore"):
-        statistic = np.where(variance > 0, (against_high - against_low) ** 2 / variance, 0)
-        return statistic, chdtrc(1, statistic), against_high / against_low
+        ratio = (failed_high @ (n_low / (n_high + n_low))) / (failed_low @ (n_high / (n_high + n_low)))
+        test = logrank(*(CensoredData.right_censored(time[x], ~event[x]) for x in (high, low)))
+    # With no event while both sets are at risk, there is no evidence.
+    statistic, pvalue = (test.statistic**2, test.pvalue) if np.isfinite(test.statistic) else (0.0, 1.0)
+    return {"hazard_ratio": ratio, "statistic": statistic, "pvalue": pvalue}
 
 
 def kaplan_meier(time: np.ndarray, event: np.ndarray) -> dict[str, np.ndarray]:
     """Estimate survival after each time, with a 95% band from Greenwood's variance on the log-log scale."""
-    times, at_risk, failed = (x.ravel() for x in _risk_table(time, event, np.ones((len(time), 1), dtype=bool)))
-    survival = np.cumprod(1 - failed / at_risk)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        error = np.sqrt(np.cumsum(failed / (at_risk * (at_risk - failed)))) / -np.log(survival)
-    spread = np.exp(ndtri(0.975) * np.nan_to_num(error, nan=0))
+    curve = ecdf(CensoredData.right_censored(time, ~event)).sf
+    # SciPy warns that the band is undefined where survival is 0 or 1. It has no width there.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        band = curve.confidence_interval(method="log-log")
+    at_risk, failed = _risk_table(time, event, curve.quantiles)
+    limits = np.array([band.low.probabilities, band.high.probabilities])
+    lower, upper = np.where(np.isnan(limits), curve.probabilities, limits)
     return {
-        "time": times,
+        "time": curve.quantiles,
         "at_risk": at_risk,
         "events": failed,
         "censored": -np.diff(at_risk, append=0) - failed,
-        "survival": survival,
-        "lower": survival**spread,
-        "upper": survival ** (1 / spread),
+        "survival": curve.probabilities,
+        "lower": lower,
+        "upper": upper,
     }
 
 

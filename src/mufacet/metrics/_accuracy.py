@@ -1,9 +1,9 @@
-import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+from sklearn.metrics.cluster import contingency_matrix
 
-from mufacet.metrics._overlap import Overlap
+from mufacet.metrics._inputs import label_codes
 
 
 def accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -25,10 +25,9 @@ def accuracy(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.accuracy(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.8
     """
-    overlap = Overlap.of(labels, clusters)
-    labeled = np.arange(len(overlap.label_sizes))
+    overlap = contingency_matrix(*label_codes(labels, clusters), sparse=True)
+    n_labels = overlap.shape[0]
     # A spare cluster for each label lets it go unmatched. Every edge weighs one more than its overlap, as 0 is no edge.
-    ends = np.r_[overlap.label, labeled], np.r_[overlap.cluster, len(overlap.cluster_sizes) + labeled]
-    edges = sparse.csr_matrix((np.r_[overlap.shared + 1, np.ones(len(labeled))], ends))
+    edges = sparse.hstack([overlap + overlap.sign(), sparse.identity(n_labels)], format="csr")
     rows, columns = min_weight_full_bipartite_matching(edges, maximize=True)
-    return float((edges[rows, columns].sum() - len(labeled)) / overlap.n_cells)
+    return float((edges[rows, columns].sum() - n_labels) / overlap.sum())

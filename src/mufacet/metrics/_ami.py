@@ -1,6 +1,7 @@
 from numpy.typing import ArrayLike
+from sklearn.metrics import adjusted_mutual_info_score
 
-from mufacet.metrics._overlap import Overlap
+from mufacet.metrics._inputs import label_codes
 
 
 def ami(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -22,8 +23,4 @@ def ami(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.ami(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.251
     """
-    overlap = Overlap.of(labels, clusters)
-    if overlap.is_one_to_one:
-        return 1.0
-    by_chance = overlap.expected_information()
-    return (overlap.mutual_information() - by_chance) / (overlap.mean_entropy() - by_chance)
+    return float(adjusted_mutual_info_score(*label_codes(labels, clusters)))

@@ -1,8 +1,7 @@
-from math import comb
-
 from numpy.typing import ArrayLike
+from sklearn.metrics import adjusted_rand_score
 
-from mufacet.metrics._overlap import Overlap
+from mufacet.metrics._inputs import label_codes
 
 
 def ari(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -24,9 +23,4 @@ def ari(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.ari(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.167
     """
-    overlap = Overlap.of(labels, clusters)
-    if overlap.is_one_to_one:
-        return 1.0
-    both, in_labels, in_clusters = overlap.pairs_together()
-    n_pairs, product = comb(overlap.n_cells, 2), in_labels * in_clusters
-    return 2 * (both * n_pairs - product) / ((in_labels + in_clusters) * n_pairs - 2 * product)
+    return float(adjusted_rand_score(*label_codes(labels, clusters)))

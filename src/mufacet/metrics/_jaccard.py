@@ -1,6 +1,7 @@
 from numpy.typing import ArrayLike
+from sklearn.metrics import pair_confusion_matrix
 
-from mufacet.metrics._overlap import Overlap
+from mufacet.metrics._inputs import label_codes
 
 
 def jaccard(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -22,6 +23,6 @@ def jaccard(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.jaccard(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.333
     """
-    both, in_labels, in_clusters = Overlap.of(labels, clusters).pairs_together()
-    either = in_labels + in_clusters - both
-    return both / either if either else 1.0
+    (_, in_clusters), (in_labels, both) = pair_confusion_matrix(*label_codes(labels, clusters))
+    either = in_labels + in_clusters + both
+    return float(both / either) if either else 1.0

@@ -1,6 +1,7 @@
 from numpy.typing import ArrayLike
+from sklearn.metrics import normalized_mutual_info_score
 
-from mufacet.metrics._overlap import Overlap
+from mufacet.metrics._inputs import label_codes
 
 
 def nmi(labels: ArrayLike, clusters: ArrayLike) -> float:
@@ -22,5 +23,4 @@ def nmi(labels: ArrayLike, clusters: ArrayLike) -> float:
     >>> round(mf.metrics.nmi(["B", "B", "T", "T", "T"], [0, 0, 0, 1, 1]), 3)
     0.433
     """
-    overlap = Overlap.of(labels, clusters)
-    return 1.0 if overlap.is_one_to_one else overlap.mutual_information() / overlap.mean_entropy()
+    return float(normalized_mutual_info_score(*label_codes(labels, clusters)))

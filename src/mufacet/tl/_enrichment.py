@@ -3,9 +3,10 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from mufacet._biology.enrichment import GeneSets, membership, over_representation, read_gene_sets
+from mufacet._biology.enrichment import membership, over_representation
 from mufacet._biology.selection import Genes, gene_lists, pooled, source_of
 from mufacet._data.lookup import Data
+from mufacet._io.gene_sets import GeneSets, read_gene_sets
 from mufacet._io.tables import examples, match_names
 from mufacet._results.writer import Writer
 from mufacet._runtime.log import logger

@@ -3,9 +3,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mufacet._biology.interactions import dense_modules, density, read_network
+from mufacet._biology.interactions import dense_modules, density
 from mufacet._biology.selection import Genes, gene_lists, pooled
 from mufacet._data.lookup import Data
+from mufacet._io.networks import read_network
 from mufacet._io.tables import Table
 from mufacet._results.writer import Writer
 

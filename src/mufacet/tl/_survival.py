@@ -90,7 +90,9 @@ def survival(
             )
 
         sides = {"low": low[tested].to_numpy(), "high": high[tested].to_numpy()}
-        statistic, pvalues, ratio = log_rank(patients.time, patients.event, sides["high"], sides["low"])
+        tests = pd.DataFrame(
+            log_rank(patients.time, patients.event, *pair) for pair in zip(sides["high"].T, sides["low"].T)
+        )
         curves = {
             (gene, level): kaplan_meier(patients.time[side[:, i]], patients.event[side[:, i]])
             for i, gene in enumerate(tested)
@@ -100,8 +102,8 @@ def survival(
             {"gene": tested}
             | {f"n_{level}": side.sum(axis=0) for level, side in sides.items()}
             | {f"median_{level}": [median_time(curves[gene, level]) for gene in tested] for level in sides}
-            | {"hazard_ratio": ratio, "statistic": statistic}
-            | {"pvalue": pvalues, "pvalue_adj": false_discovery_control(pvalues)}
+            | dict(tests)
+            | {"pvalue_adj": false_discovery_control(tests["pvalue"])}
         ).sort_values(["pvalue", "gene"], ignore_index=True)
         steps = pd.DataFrame(list(curves), columns=["gene", "level"], dtype="category")
         steps = steps.loc[steps.index.repeat([len(curve["time"]) for curve in curves.values()])].reset_index(drop=True)
