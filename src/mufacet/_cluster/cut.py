@@ -80,7 +80,7 @@ class ClusterRule(Fitted):
         for cluster in range(votes.shape[1]):
             if not (labels == cluster).any():
                 labels[votes[:, cluster].argmax()] = cluster
-        weights, biases = fit_discriminant(view, labels, n_iter=1)
+        weights, biases = fit_discriminant(view, labels, votes.shape[1])
         for cluster in range(len(biases)):
             # A cluster that wins no cell takes back the one that it fits best, so that the number asked for holds.
             scores = torch.addmm(biases, view, weights)
@@ -160,7 +160,7 @@ def _grow_tree(views: Tensor, neighbors: Tensor, n_pieces: int, min_pieces: int,
     seeds = _renumbered(nearest_center(view, kmeans(view[rows], n_seeds, seed=seed, n_iter=3)[0]))
     merges = Groups(views[:, 1:], neighbors, seeds).merges(balanced_affinity)
     pieces = torch.as_tensor(next(labels for labels in merges if labels.max() < n_pieces), device=view.device)[seeds]
-    weights, biases = fit_discriminant(view, pieces, n_iter=6)
+    weights, biases = fit_discriminant(view, pieces, int(pieces.max()) + 1, 6)
     refined = _renumbered(torch.addmm(biases, view, weights).argmax(1))
     if int(refined.max()) + 1 >= min_pieces:
         pieces = refined

@@ -8,9 +8,9 @@ from mufacet._linalg.functional import floored_softmax
 from mufacet._linalg.kmeans import group_means
 
 
-def fit_discriminant(points: Tensor, labels: Tensor, n_iter: int) -> tuple[Tensor, Tensor]:
-    """Run EM from the labels, and give the weights and biases whose softmax is each cluster's probability."""
-    posterior = one_hot(labels).to(points)
+def fit_discriminant(points: Tensor, labels: Tensor, k: int, n_iter: int = 1) -> tuple[Tensor, Tensor]:
+    """Run EM from labels below ``k``, and give the weights and biases whose softmax is each one's probability."""
+    posterior = one_hot(labels, k).to(points)
     scatter = points.T @ points / len(points)
     identity = torch.eye(points.shape[1], device=points.device)
     for step in range(1, n_iter + 1):

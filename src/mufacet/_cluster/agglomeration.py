@@ -1,0 +1,101 @@
+"""Joining leaves two at a time, along the neighbour graph, into a tree."""
+
+import numpy as np
+
+from mufacet._cluster import constants
+from mufacet._cluster.split_test import Gap, measure_gap
+from mufacet._cluster.tree import KINDS, Tree
+
+
+def agglomerate(points: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -> tuple[Tree, np.ndarray]:
+    """Build the tree of cells (by dimensions) from their leaves and their neighbours' rows.
+
+    Groups that touch are joined, the closest first: along gradients, then across minor valleys. What is left are the
+    real clusters, which are joined last. Also gives the leaves' old numbers, in the tree's order.
+    """
+    groups = _Groups(points, leaves, neighbors)
+    n_leaves = len(groups.sizes)
+    joins: list[tuple[int, int, str, Gap]] = []
+    for kind in KINDS[::-1]:
+        groups.lift_barriers(must_touch=kind != "real")
+        while (pair := groups.closest()) is not None:
+            gap = groups.gap(*pair)
+            if KINDS.index(gap.kind(groups.variance)) < KINDS.index(kind):
+                groups.keep_apart(*pair)
+            else:
+                joins.append((*pair, kind, gap))
+                groups.join(*pair)
+
+    root = int(groups.is_alive.argmax())
+    kept, order, kinds, gaps = zip((root, root, "real", Gap(1, 1, 0, 0)), *joins[::-1], strict=True)
+    tree = Tree(
+        parents=np.argsort(order)[list(kept)],
+        sizes=np.bincount(leaves, minlength=n_leaves)[list(order)],
+        kinds=np.array([KINDS.index(kind) for kind in kinds]),
+        density=np.array([np.nan] + [gap.density for gap in gaps[1:]]),
+        z_scores=np.array([np.nan] + [gap.z_score() for gap in gaps[1:]]),
+    )
+    return tree, np.array(order)
+
+
+class _Groups:
+    """Groups of cells, with the affinity of each pair that may be joined and each group's best partner."""
+
+    def __init__(self, points: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -> None:
+        self.points, self.sizes = points, np.bincount(leaves)
+        k = len(self.sizes)
+        self.members = np.split(np.argsort(leaves, kind="stable"), self.sizes.cumsum()[:-1])
+        self.means = np.stack([points[rows].mean(0) for rows in self.members])
+        self.variance = float(points.var(0).sum()) + 1e-12
+        scatter = float(np.square(points - self.means[leaves]).sum())
+        self.noise = (scatter / max(len(points) - k, 1) + 1e-4 * self.variance) / points.shape[1]
+        edges = np.bincount((leaves[:, None] * k + leaves[neighbors]).ravel(), minlength=k * k).reshape(k, k)
+        self.edges = edges + edges.T
+        self.is_alive = np.ones(k, dtype=bool)
+
+    def closest(self) -> tuple[int, int] | None:
+        """Give the next pair to join, the larger first, if any is left."""
+        best = self.table[np.arange(len(self.table)), self.partners]
+        first = int(best.argmax())
+        second = int(self.partners[first])
+        if best[first] <= 0:
+            return None
+        return (first, second) if self.sizes[first] >= self.sizes[second] else (second, first)
+
+    def gap(self, first: int, second: int) -> Gap:
+        return measure_gap(self.points[self.members[first]], self.points[self.members[second]], self.noise)
+
+    def keep_apart(self, first: int, second: int) -> None:
+        """Bar a pair until one of the two grows."""
+        self.table[first, second] = self.table[second, first] = 0
+        self.partners[[first, second]] = self.table[[first, second]].argmax(1)
+
+    def lift_barriers(self, *, must_touch: bool) -> None:
+        """Allow all pairs again, or all that touch."""
+        self.must_touch = must_touch
+        self.table = np.zeros(self.edges.shape)
+        for group in np.flatnonzero(self.is_alive):
+            self.table[group] = self._affinities(group)
+        self.partners = self.table.argmax(1)
+
+    def join(self, kept: int, gone: int) -> None:
+        self.members[kept] = np.concatenate([self.members[kept], self.members[gone]])
+        self.means[kept] += self.sizes[gone] / len(self.members[kept]) * (self.means[gone] - self.means[kept])
+        for total in (self.sizes, self.edges, self.edges.T):
+            total[kept] += total[gone]
+        self.is_alive[gone] = False
+        self.table[gone] = self.table[:, gone] = 0
+        self.table[kept] = self.table[:, kept] = self._affinities(kept)
+        # Another row may now prefer the new group, whose own row then finds that pair.
+        stale = np.union1d(np.flatnonzero(np.isin(self.partners, (kept, gone)) & self.is_alive), kept)
+        self.partners[stale] = self.table[stale].argmax(1)
+
+    def _affinities(self, group: int) -> np.ndarray:
+        """Give the ratio cut (Hagen and Kahng, 1992) over the squared distance, or 0 where there is no pair."""
+        # One more edge lets distance order the groups that do not touch.
+        ratio_cut = (self.edges[group] + 1) * (1 / self.sizes[group] + 1 / self.sizes)
+        row = ratio_cut / (np.square(self.means - self.means[group]).sum(1) + 1e-6 * self.variance)
+        row[np.minimum(self.sizes, self.sizes[group]) < constants.MIN_CELLS] *= 1e12
+        row *= self.is_alive & ((self.edges[group] > 0) | (not self.must_touch))
+        row[group] = 0
+        return row
