@@ -1,4 +1,4 @@
-"""The one test on which a split stands: do the cells thin out between its two sides?
+"""The one test on which a split stands: whether the cells thin out between its two sides.
 
 Along the line that best parts the sides, cells are counted in three windows of equal width: round each side's median
 and halfway between. In one population the middle count is at least the harmonic mean of the outer two. That holds for
