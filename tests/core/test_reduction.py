@@ -7,7 +7,7 @@ from scipy import sparse
 
 import mufacet as mf
 from mufacet._data.chunk import Chunk, Counts
-from mufacet._embedding.features import dispersion, select_features
+from mufacet._embedding.features import dispersion, select_features, usable_counts
 from mufacet._embedding.joint import JointSpace
 from mufacet._embedding.pca import PCA, spike_reliability
 
@@ -27,8 +27,10 @@ def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
     rates[:100, 40:50] *= 4
     matrix = rng.poisson(rates)
     expected = np.outer(matrix.sum(1), matrix.sum(0)) / matrix.sum()
-    np.testing.assert_allclose(dispersion(counts_of(matrix)), ((matrix - expected) ** 2 / expected).mean(0), rtol=1e-3)
-    assert len(np.intersect1d(select_features(counts_of(matrix), 10), np.arange(40, 50))) >= 9
+    counts = counts_of(matrix)
+    usable = usable_counts(counts, 1)
+    np.testing.assert_allclose(dispersion(counts, usable), ((matrix - expected) ** 2 / expected).mean(0), rtol=1e-3)
+    assert len(np.intersect1d(select_features(counts, usable, 10), np.arange(40, 50))) >= 9
 
 
 def test_leading_components_match_a_dense_svd():

@@ -274,7 +274,7 @@ def test_form_gives_the_clean_result(mdata, tmp_path, fit, method, clean_result,
     np.testing.assert_array_equal(data.obsm[f"X_{method}"][rows], clean_result.obsm[f"X_{method}"])
     assert list(data.obs[method].iloc[rows]) == list(clean_result.obs[method])
     assert np.isfinite(data.obsm[f"X_{method}"]).all()
-    assert data.obs[method].notna().all()
+    assert data.obs[method].notna().sum() == len(rows)
 
 
 @pytest.mark.parametrize("name", ["backed", "lazy_zarr"])

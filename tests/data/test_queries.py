@@ -85,8 +85,8 @@ def test_unseen_batches_come_after_the_known_ones(mdata):
     dataset = read_query(query, schema, batch_key="lane")
     assert (dataset.n_levels, dataset.to_user_order(dataset.groups)[:, 0].tolist()) == ((4,), [1, 2, 1, 3])
     assert (dataset.covariates == 2).all()
-    with pytest.raises(ValueError, match="trained without batches"):
-        read_query(query, read_dataset(mdata).schema, batch_key="lane")
+    dataset = read_query(query, read_dataset(mdata).schema, batch_key="lane")
+    assert (dataset.n_levels, dataset.to_user_order(dataset.query_batches).tolist()) == ((), [1, 0, 1, 2])
 
 
 def test_a_batch_keeps_its_antibody_panel_however_few_cells_are_mapped(mdata):

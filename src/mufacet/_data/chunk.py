@@ -20,6 +20,7 @@ class Counts:
     boolean) lists the sets of features that were measured together, and ``panel`` gives each cell's set,
     or -1, with an empty row, where the cell lacks the modality or has no counts in it. ``preferred`` is
     the user's own choice of features, if there is one. ``normalized`` marks values that are not counts.
+    ``excluded`` lists the features that must not shape an embedding.
     """
 
     matrix: csr_matrix
@@ -28,6 +29,7 @@ class Counts:
     panels: np.ndarray
     preferred: np.ndarray | None = None
     normalized: bool = False
+    excluded: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     _placed: dict[torch.device, SparseMatrix] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod

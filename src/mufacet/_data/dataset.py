@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -29,8 +29,9 @@ _GROUP_FLOOR = 20
 class Dataset:
     """Cells numbered in sorted-barcode order, so that the order of storage cannot change a result.
 
-    Cells with no counts in any modality are left out. ``user_rows`` gives the position of each of the others
-    among ``user_names``, the ``obs_names`` of the user's object.
+    Barcodes that are no usable cell are left out. ``user_rows`` gives the position of each of the others among
+    ``user_names``, the ``obs_names`` of the user's object. ``ambient`` holds the mean antibody counts of the empty
+    droplets, if there were any. ``query_batches`` codes the batches of a query whose model was trained without any.
     """
 
     schema: Schema
@@ -40,6 +41,8 @@ class Dataset:
     covariates: np.ndarray
     user_names: pd.Index
     user_rows: np.ndarray
+    ambient: dict[str, np.ndarray] = field(default_factory=dict)
+    query_batches: np.ndarray | None = None
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(names):,} {name}" for name, names in self.var_names.items())
@@ -99,6 +102,16 @@ class Dataset:
             digest.update(block.data.astype("<f4").tobytes() + block.indices.astype("<i8").tobytes())
         return digest.hexdigest()
 
+    def set_aside(self) -> dict[str, Any]:
+        """Describe the barcodes and features that were left out, and the antibodies that a batch is taken to lack."""
+        rows = []
+        for name, features in self.schema.features.items():
+            lacking = features.unmeasured.items() if features.kind == "adt" else ()
+            reasons = features.set_aside | {f"not measured in batch {batch}": found for batch, found in lacking}
+            rows += [(name, feature, why) for why, found in reasons.items() for feature in features.names[found]]
+        table = pd.DataFrame(rows, columns=["modality", "feature", "reason"]) if rows else None
+        return {"n_barcodes": len(self.user_names) - self.n_cells, "features": table}
+
     def resolve(self, modality: str) -> str:
         """Give the data set's name for a modality, which may be asked for by any usual name of its kind."""
         holders = {self.modalities[name].holder: name for name in self.present}
@@ -143,6 +156,7 @@ class Dataset:
             groups=self.groups[rows],
             covariates=self.covariates[rows],
             user_rows=self.user_rows[rows],
+            query_batches=None if self.query_batches is None else self.query_batches[rows],
         )
 
     def within(self, data: Data) -> Self:
@@ -166,7 +180,9 @@ class Dataset:
         for name, part in self.modalities.items():
             features = self.schema.features[name]
             matrix, panel = part.read(None if everything else rows), part.panel[rows]
-            counts[name] = Counts(matrix, features.kind, panel, part.panels, features.preferred, not features.is_counts)
+            counts[name] = Counts(
+                matrix, features.kind, panel, part.panels, features.preferred, not features.is_counts, features.excluded
+            )
         return Chunk(rows, counts, self.groups[rows], self.n_levels, self.covariates[rows])
 
     def sample(self, size: int, seed: int, device: torch.device = HOST) -> Chunk:

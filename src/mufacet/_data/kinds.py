@@ -54,11 +54,6 @@ def feature_type_column(var: pd.DataFrame) -> str | None:
     return None
 
 
-def plain_peak_names(names: pd.Index) -> pd.Index:
-    """Write intervals as ``chr1-100-200``, whichever separators they came with."""
-    return names.str.replace(":", "-").str.replace("_", "-")
-
-
 def resolve_name(name: str, kinds: dict[str, Kind]) -> str | None:
     """Find a modality by its own name, or by any usual name of its kind if it is the only one of that kind."""
     if name in kinds:

@@ -22,6 +22,14 @@ def as_list(names: str | Sequence[str] | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
+def check_is_data(data: object) -> None:
+    """Refuse anything but a MuData or an AnnData."""
+    if not isinstance(data, Data):
+        is_snapatac = hasattr(data, "to_memory") or hasattr(data, "to_adata")
+        way_out = " For an object that SnapATAC2 has opened, close it and open its file with mufacet.read_backed."
+        raise TypeError(f"Expected a MuData or an AnnData, got {type(data)}.{way_out if is_snapatac else ''}")
+
+
 def modalities_of(data: Data) -> Mapping[str, AnnData]:
     """Give a MuData's modalities; an AnnData has none."""
     return data.mod if isinstance(data, MuData) else {}

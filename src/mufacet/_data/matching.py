@@ -2,14 +2,19 @@
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_matrix
 
-from mufacet._data.kinds import is_unrelated, plain_peak_names
+from mufacet._data.kinds import is_unrelated
 from mufacet._data.lookup import Data
-from mufacet._data.schema import Features, Schema, feature_ids
+from mufacet._data.names import ID_COLUMNS, SYMBOL_COLUMNS, names_in, pair_features
+from mufacet._data.peaks import best_overlaps
+from mufacet._data.schema import Features, Schema
 from mufacet._data.sources import Modalities, Source, find_sources, is_unnamed, named_sources, report_unused
 from mufacet._runtime.log import listing, logger
 
+# A modality is mapped if the query has this share of the training data's values, or this many of its features.
 MIN_COVERAGE = 1 / 3
+MIN_FEATURES = {"rna": 100, "atac": 1_000, "adt": 5, "other": 100}
 
 
 def match_modalities(data: Data, schema: Schema, modalities: Modalities) -> dict[str, tuple[Source, np.ndarray]]:
@@ -27,12 +32,12 @@ def match_modalities(data: Data, schema: Schema, modalities: Modalities) -> dict
             matched[name] = unclaimed.pop(alike[0].name)
     for source in list(unclaimed.values()):
         coverages = {
-            name: coverage(features, match_features(features, source.var))
+            name: _sufficiency(features, match_features(features, source.var))
             for name, features in schema.features.items()
             if name not in matched and not is_unrelated(source.name) and _may_be(source, features, named)
         }
         best = max(coverages, key=lambda name: coverages[name], default=None)
-        if best is not None and (coverages[best] >= MIN_COVERAGE or not named):
+        if best is not None and (coverages[best] >= 1 or not named):
             matched[best] = unclaimed.pop(source.name)
 
     if not matched or (modalities is not None and unclaimed):
@@ -52,17 +57,34 @@ def match_modalities(data: Data, schema: Schema, modalities: Modalities) -> dict
 
 
 def match_features(features: Features, var: pd.DataFrame) -> np.ndarray:
-    """Give the position in ``var`` of each of the model's features, or -1, by whichever of names and ids finds most."""
-    ids = feature_ids(var)
+    """Give the position in ``var`` of each of the model's features, or -1."""
+    ids = names_in(var, ID_COLUMNS)
     if features.names.equals(var.index) and (features.ids is None or ids is None or features.ids.equals(ids)):
         return np.arange(len(var))
-    ours, theirs = features.names.astype(str), var.index.astype(str)
-    if features.kind == "atac":
-        ours, theirs = plain_peak_names(ours), plain_peak_names(theirs)
     # Ids come first, to win a tie: the suffixes that make names unique depend on the order of the features.
-    pairs = [(features.ids, ids), (ours, theirs), (features.ids, theirs), (ours, ids)]
-    options = [_positions(wanted, held) for wanted, held in pairs if wanted is not None and held is not None]
-    return max(options, key=lambda positions: np.count_nonzero(positions >= 0))
+    ours, theirs = [features.ids, features.names, features.symbols], [ids, var.index, names_in(var, SYMBOL_COLUMNS)]
+    positions = pair_features(ours, theirs)
+    if features.kind == "atac" and (positions < 0).any():
+        return np.where(positions < 0, best_overlaps(features.names, var.index)[0], positions)
+    return positions
+
+
+def pooling_of(features: Features, var: pd.DataFrame, positions: np.ndarray) -> csr_matrix | None:
+    """Give the matrix, a query's peaks by the model's, that adds each to the peak that it overlaps most.
+
+    It is ``None`` where the ``positions`` pair all that overlap one to one.
+    """
+    targets = np.full(len(var), -1)
+    targets[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
+    is_paired = np.count_nonzero(targets >= 0) == np.count_nonzero(positions >= 0) == len(var)
+    if features.kind != "atac" or (is_paired and features.merged_into is None):
+        return None
+    if not is_paired:
+        by_overlap = best_overlaps(features.names, var.index)[1]
+        targets = np.where(by_overlap >= 0, by_overlap, targets)
+    found = np.flatnonzero(targets >= 0)
+    entries = np.ones(len(found), np.float32), (found, features.holders_of(targets[found]))
+    return csr_matrix(entries, shape=(len(var), len(positions)))
 
 
 def coverage(features: Features, positions: np.ndarray) -> float:
@@ -71,22 +93,16 @@ def coverage(features: Features, positions: np.ndarray) -> float:
     return float(np.average(positions >= 0, weights=weights if weights.any() else None))
 
 
+def _sufficiency(features: Features, positions: np.ndarray) -> float:
+    """Give how many times over the features found are enough to map with."""
+    used = (features.detection > 0) & (True if features.preferred is None else features.preferred)
+    return max(
+        coverage(features, positions) / MIN_COVERAGE, np.sum(used & (positions >= 0)) / MIN_FEATURES[features.kind]
+    )
+
+
 def _may_be(source: Source, features: Features, named: bool) -> bool:
     return not named or "other" in (source.kind, features.kind) or source.kind == features.kind
-
-
-def _positions(wanted: pd.Index, held: pd.Index) -> np.ndarray:
-    if wanted.is_unique and held.is_unique:
-        return held.get_indexer(wanted)
-    positions = _numbered(held).get_indexer(_numbered(wanted))
-    # Features that share a name can be told apart only if all are there and the order has been kept.
-    n_wanted, n_held = (names.value_counts().reindex(wanted, fill_value=0).to_numpy() for names in (wanted, held))
-    order_kept = (np.diff(positions[(positions >= 0) & (n_wanted == n_held)]) > 0).all()
-    return np.where((n_wanted == n_held) & (order_kept | (n_wanted == 1)), positions, -1)
-
-
-def _numbered(names: pd.Index) -> pd.MultiIndex:
-    return pd.MultiIndex.from_arrays([names, pd.Series(names).groupby(names.to_numpy()).cumcount()])
 
 
 def _checked_positions(features: Features, source: Source) -> np.ndarray:
@@ -96,10 +112,11 @@ def _checked_positions(features: Features, source: Source) -> np.ndarray:
         f"Modality {source.name!r} has {n_found:,} of the model's {len(positions):,} features "
         f"({100 * n_found // len(positions)}%), a coverage of {int(100 * share)}% of the values seen in training"
     )
-    if share < MIN_COVERAGE:
-        remedy = "Count the query's fragments in the model's peaks" if features.kind == "atac" else "Name them alike"
+    if _sufficiency(features, positions) < 1:
+        remedy = "Use peaks of the same genome build" if features.kind == "atac" else "Name them alike"
         raise ValueError(
-            f"{report}; at least {MIN_COVERAGE:.0%} is needed. Missing features include "
+            f"{report}; at least {MIN_COVERAGE:.0%}, or {MIN_FEATURES[features.kind]:,} features that it uses, "
+            "are needed. Missing features include "
             f"{listing(features.names[positions < 0][:3])}, and the query's look like {listing(source.var.index[:3])}. "
             f"{remedy}, pass the query with its features unfiltered, or leave the modality out with `modalities=`."
         )

@@ -16,18 +16,19 @@ from mufacet._runtime.prefetch import read_ahead
 class Modality:
     """The checked values of a modality, with a row for each cell of a data set and a column for each model feature.
 
-    ``panel`` and ``panels`` are as in :class:`~mufacet._data.chunk.Counts`, and ``checksums`` has a number a cell
-    that changes with any of its values.
+    ``panel`` and ``panels`` are as in :class:`~mufacet._data.chunk.Counts`, ``depths`` has each cell's total, and
+    ``checksums`` a number that changes with any of its values.
 
     The other fields say where the values came from, and so where results go. ``holder`` is the key in a MuData, or
     ``None`` for an AnnData, and ``slot`` is the matrix that was read, or ``None`` if a query lacks the modality.
     ``rows`` and ``columns`` give the position there of each cell and feature, or -1. ``owned`` lists all the columns
-    there that are this modality's.
+    there that are this modality's. ``obsm_key`` is set for antibodies that were read from ``obsm``.
     """
 
     values: csr_matrix | RowReader
     panel: np.ndarray
     panels: np.ndarray
+    depths: np.ndarray
     checksums: np.ndarray
     has_nan: bool
     holder: str | None
@@ -35,6 +36,7 @@ class Modality:
     rows: np.ndarray
     columns: np.ndarray
     owned: np.ndarray
+    obsm_key: str | None = None
 
     @classmethod
     def absent(cls, n_cells: int, n_features: int) -> Self:
@@ -43,6 +45,7 @@ class Modality:
             values=csr_matrix((n_cells, n_features), dtype=np.float32),
             panel=np.full(n_cells, -1),
             panels=np.ones((1, n_features), dtype=bool),
+            depths=np.zeros(n_cells, np.float32),
             checksums=np.zeros(n_cells, np.float32),
             has_nan=False,
             holder=None,
@@ -64,9 +67,8 @@ class Modality:
     def take(self, rows: np.ndarray) -> Self:
         """Keep some of the cells, reading nothing from disk."""
         values = self.values.take(rows) if isinstance(self.values, RowReader) else self.values[rows]
-        return replace(
-            self, values=values, panel=self.panel[rows], checksums=self.checksums[rows], rows=self.rows[rows]
-        )
+        by_cell = {name: getattr(self, name)[rows] for name in ("panel", "depths", "checksums", "rows")}
+        return replace(self, values=values, **by_cell)
 
 
 def streamed_modalities(readers: dict[str, RowReader], copy: bool) -> list[str]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from mufacet._data.scan import Scan
 from mufacet._data.schema import Features
-from mufacet._runtime.log import logger
+from mufacet._runtime.log import listing, logger
 
 # An antibody that is zero throughout a batch was left out of its panel if this many cells should have shown it.
 _EXPECTED_CELLS = 10
@@ -21,26 +21,39 @@ _FILLED_FEATURES = 10
 _ZERO_TO_FAINT = 4
 
 
-def measured_features(scan: Scan, batches: list[str], known: Features | None) -> np.ndarray:
-    """Give a mask of batches by features; ``known`` describes the training data if this is a query."""
+def measured_features(scan: Scan, batches: list[str], known: Features, *, is_query: bool) -> np.ndarray:
+    """Give a mask of batches by features; ``known`` describes the training data."""
     lacking = np.zeros((len(batches), scan.n_features), dtype=bool)
     if scan.has_nan:
-        lacking |= scan.all_nan(allowed=len(batches) > 1 or known is not None)
+        lacking |= scan.all_nan(allowed=len(batches) > 1 or is_query)
     if scan.is_adt:
-        detection = scan.detection() if known is None else np.where(known.detection >= _UBIQUITOUS, known.detection, 0)
+        detection = scan.detection() if not is_query else np.where(known.detection >= _UBIQUITOUS, known.detection, 0)
         suspect = scan.batch_sizes()[:, None] * detection >= _EXPECTED_CELLS
         for row, batch in enumerate(batches):
-            if known is not None:
+            if is_query:
                 suspect[row, known.unmeasured.get(batch, [])] = True
-        lacking |= suspect & (scan.detected_by_batch == 0)
+        suspect[:, known.trusted] = False
+        silent = suspect & (scan.detected_by_batch == 0) & scan.stored_features & ~lacking
+        silent &= (scan.batch_sizes() > 0)[:, None]
+        if silent.any():
+            logger.warning(
+                "%s: the antibodies %s are zero throughout %s. They are taken as not measured there, and estimates "
+                "fill them in. If those zeros are real, name them in `keep_features=` when training.",
+                scan.where,
+                listing(known.names[silent.any(axis=0)]),
+                f"the batches {listing(np.array(batches)[silent.any(axis=1)])}" if any(batches) else "these cells",
+            )
+        lacking |= silent
     elif scan.by_batch:
         total = scan.detected_by_batch.sum(axis=0)
         for row, (batch, detected) in enumerate(zip(batches, scan.detected_by_batch, strict=True)):
-            if known is not None and batch in known.unmeasured:
+            if is_query and batch in known.unmeasured:
                 lacking[row, known.unmeasured[batch]] |= detected[known.unmeasured[batch]] == 0
-            elsewhere = total - detected if known is None else known.detection
-            common = elsewhere >= (_WITNESS_CELLS if known is None else _WITNESS_DETECTION)
-            lacking[row] |= zero_filled(detected, elsewhere * (scan.stored_features & ~lacking[row]), common)
+            elsewhere = total - detected if not is_query else known.detection
+            common = elsewhere >= (_WITNESS_CELLS if not is_query else _WITNESS_DETECTION)
+            filled = zero_filled(detected, elsewhere * (scan.stored_features & ~lacking[row]), common)
+            filled[known.trusted] = False
+            lacking[row] |= filled
     lacking &= scan.stored_features & (scan.batch_sizes() > 0)[:, None]
     if lacking.any():
         logger.info(

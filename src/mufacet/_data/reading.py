@@ -8,17 +8,21 @@ import numpy as np
 import pandas as pd
 
 from mufacet._data.barcodes import pair_cells
+from mufacet._data.controls import select
 from mufacet._data.counts import Layer, check_same_scale, find_counts, slot_of, slots_named
 from mufacet._data.covariates import Covariates, CovariateSchema
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data, as_list
-from mufacet._data.matching import match_modalities
+from mufacet._data.matching import match_modalities, pooling_of
 from mufacet._data.modality import Modality, scan_values, streamed_modalities
+from mufacet._data.names import ID_COLUMNS, SYMBOL_COLUMNS, names_in
 from mufacet._data.panels import measured_features, panels_of
+from mufacet._data.peaks import merge_targets
 from mufacet._data.scan import Scan
-from mufacet._data.schema import Features, Schema, feature_ids
+from mufacet._data.schema import Features, Schema
+from mufacet._data.screening import usable_cells, with_features_aside
 from mufacet._data.sources import Modalities, Source, choose_sources
-from mufacet._runtime.log import listing, logger
+from mufacet._runtime.log import logger
 
 Keys = str | Sequence[str] | None
 
@@ -47,11 +51,16 @@ def read_dataset(
     batch_key: str | None = None,
     categorical_covariate_keys: Keys = None,
     continuous_covariate_keys: Keys = None,
+    exclude_features: Keys = None,
+    keep_features: Keys = None,
+    drop_empty: bool = False,
+    find_controls: bool = False,
     require_counts: bool = True,
     copy: bool = True,
 ) -> Dataset:
     """Check and align training data, leaving the object as it is.
 
+    Models ask to ``drop_empty`` droplets and to ``find_controls`` among antibodies; tools that test groups do not.
     Without ``copy``, a large matrix in memory is read where it is: the data set must not outlive the user's call.
     """
     if batch_key is not None and not isinstance(batch_key, str):
@@ -61,30 +70,25 @@ def read_dataset(
     categorical = [*as_list(batch_key), *as_list(categorical_covariate_keys)]
     covariates = Covariates.read(data, cells, categorical, as_list(continuous_covariate_keys))
     batch = _batch(covariates, batch_key, len(cells))
-    positions = {name: np.arange(len(source.columns)) for name, source in sources.items()}
     named = slots_named(list(sources.values()), layer)
+    features = {name: _features_of(source, named[name]) for name, source in sources.items()}
+    trusted = select(features, as_list(keep_features), "keep_features")
+    excluded = select(features, as_list(exclude_features), "exclude_features")
+    features = {name: replace(own, trusted=trusted[name]) for name, own in features.items()}
+    positions = {name: np.arange(len(own.names)) for name, own in features.items()}
 
-    read, features = {}, {}
-    for name, (modality, scan, measured) in _read(sources, rows, positions, batch, {}, copy).items():
-        source = sources[name]
+    read = {}
+    for name, (modality, scan, measured) in _read(sources, rows, positions, batch, features, copy, False).items():
         if not scan.has_counts.any():
             raise ValueError(f"Modality {name!r} has only zeros. Pass its counts, or leave it out with `modalities=`.")
         lacking = zip(batch.categories, ~measured, strict=True)
+        unmeasured = {level: np.flatnonzero(lacks).tolist() for level, lacks in lacking if lacks.any()}
         read[name] = modality
-        features[name] = Features(
-            kind=source.kind,
-            names=source.var.index.copy(deep=True),
-            ids=feature_ids(source.var),
-            slot=named[name],
-            is_counts=source.values.are_counts,
-            preferred=_preferred(source),
-            detection=scan.detection().round(6),
-            unmeasured={level: np.flatnonzero(lacks).tolist() for level, lacks in lacking if lacks.any()},
-            logged=None if source.values.are_counts else source.logged,
-        )
-    kept = _cells_with_counts(read)
-    schema = Schema(features, CovariateSchema.fit(covariates.take(kept)), batch_key)
-    return _assemble(data, schema, read, covariates, cells, kept)
+        features[name] = replace(features[name], detection=scan.detection().round(6), unmeasured=unmeasured)
+    kept, ambient = usable_cells(read, features, batch, data.n_obs, drop_empty)
+    schema = Schema(features, CovariateSchema.fit(covariates.take(kept)), batch_key, drop_empty)
+    dataset = _assemble(data, schema, read, covariates, cells, kept, ambient=ambient)
+    return with_features_aside(dataset, excluded, find_controls, recount=len(kept) < len(cells))
 
 
 def read_query(
@@ -102,11 +106,6 @@ def read_query(
     ``earlier`` is what was read from this very object before. It supplies the values of a modality that no longer
     holds them, because it has been normalised in place.
     """
-    if batch_key is not None and schema.batch_key is None:
-        raise ValueError(
-            f"batch_key={batch_key!r} cannot be used, because the model was trained without batches. "
-            "Leave it out, or train a model with batch_key."
-        )
     matches = match_modalities(data, schema, modalities)
     sources = {name: source for name, (source, _) in matches.items()}
     positions = {name: found for name, (_, found) in matches.items()}
@@ -131,8 +130,34 @@ def read_query(
     renamed = {} if batch_key is None or schema.batch_key is None else {schema.batch_key: batch_key}
     covariates = schema.design.read_query(data, cells, renamed)
     batch = _batch(covariates, schema.batch_key, len(cells))
-    read |= {name: parts[0] for name, parts in _read(found, rows, positions, batch, schema.features, copy).items()}
-    return _assemble(data, schema, read, covariates, cells, _cells_with_counts(read))
+    own_batches = None
+    if batch_key is not None and schema.batch_key is None:
+        batch = Covariates.read(data, cells, [batch_key], []).categorical[batch_key]
+        own_batches = batch.codes.astype(np.int64)
+    for name, (modality, *_) in _read(found, rows, positions, batch, schema.features, copy, True).items():
+        read[name] = modality
+    # The model's copy holds no empty droplets, and too little to judge them by.
+    kept, _ = usable_cells(read, schema.features, batch, data.n_obs, schema.drop_empty and len(found) == len(sources))
+    return _assemble(
+        data, schema, read, covariates, cells, kept, query_batches=None if own_batches is None else own_batches[kept]
+    )
+
+
+def _features_of(source: Source, slot: str | None) -> Features:
+    """Describe a modality's features, but for what only its values can tell."""
+    return Features(
+        kind=source.kind,
+        names=source.var.index.copy(deep=True),
+        ids=names_in(source.var, ID_COLUMNS),
+        symbols=names_in(source.var, SYMBOL_COLUMNS),
+        slot=slot,
+        is_counts=source.values.are_counts,
+        logged=None if source.values.are_counts else source.logged,
+        preferred=_preferred(source),
+        merged_into=merge_targets(source.var.index) if source.kind == "atac" and source.values.are_counts else None,
+        detection=np.zeros(len(source.var)),
+        unmeasured={},
+    )
 
 
 def _query_counts(source: Source, slot: str | None, known: Features) -> Source:
@@ -162,38 +187,41 @@ def _read(
     rows: dict[str, np.ndarray],
     positions: dict[str, np.ndarray],
     batch: pd.Categorical,
-    known: dict[str, Features],
+    features: dict[str, Features],
     copy: bool,
+    is_query: bool,
 ) -> dict[str, tuple[Modality, Scan, np.ndarray]]:
     """Give each modality with its tallies and the features that each batch measured.
 
-    ``positions`` places the model's features in each source, and ``known`` describes them if this is a query.
+    ``positions`` places the model's ``features`` in each source.
     """
-    readers = {name: source.reader.select(positions[name]).take(rows[name]) for name, source in sources.items()}
+    readers, stored = {}, {}
+    for name, source in sources.items():
+        if (pooling := pooling_of(features[name], source.var, positions[name])) is None:
+            readers[name], stored[name] = source.reader.select(positions[name]), positions[name] >= 0
+        else:
+            readers[name] = replace(source.reader, pooling=pooling)
+            stored[name] = (pooling.getnnz(axis=0) > 0)[features[name].holders_of(np.arange(pooling.shape[1]))]
+        readers[name] = readers[name].take(rows[name])
     streamed = streamed_modalities(readers, copy)
     read = {}
     for name, source in sources.items():
-        where = f"{source.place} of modality {source.name!r}"
-        is_adt, compared = known.get(name, source).kind == "adt", len(batch.categories) > 1 or name in known
-        scan = Scan(where, is_adt, batch.codes.astype(np.int64), positions[name] >= 0, by_batch=is_adt or compared)
+        where, is_adt = f"{source.place} of modality {source.name!r}", features[name].kind == "adt"
+        by_batch = is_adt or is_query or len(batch.categories) > 1
+        scan = Scan(where, is_adt, batch.codes.astype(np.int64), stored[name], by_batch)
         values = scan_values(readers[name], scan, stream=name in streamed)
-        measured = measured_features(scan, list(batch.categories), known.get(name))
+        measured = measured_features(scan, list(batch.categories), features[name], is_query=is_query)
         place = _place(source, rows[name], positions[name])
-        read[name] = Modality(values, *panels_of(scan, measured), scan.checksums, scan.has_nan, **place), scan, measured
+        modality = Modality(values, *panels_of(scan, measured), scan.depths, scan.checksums, scan.has_nan, **place)
+        read[name] = modality, scan, measured
     return read
 
 
 def _place(source: Source, rows: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
     """Give the fields of a modality that say where it is in the user's object."""
     columns = np.where(positions >= 0, source.columns[positions], -1)
-    return {"holder": source.holder, "slot": source.slot, "rows": rows, "columns": columns, "owned": source.columns}
-
-
-def _cells_with_counts(modalities: dict[str, Modality]) -> np.ndarray:
-    kept = np.flatnonzero(np.any([modality.panel >= 0 for modality in modalities.values()], axis=0))
-    if not len(kept):
-        raise ValueError(f"No cell has any counts in the features of {listing(modalities)}. Pass raw counts.")
-    return kept
+    origin = {"holder": source.holder, "slot": source.slot, "obsm_key": source.obsm_key}
+    return origin | {"rows": rows, "columns": columns, "owned": source.columns}
 
 
 def _assemble(
@@ -203,18 +231,12 @@ def _assemble(
     covariates: Covariates,
     cells: np.ndarray,
     kept: np.ndarray,
+    **further: Any,
 ) -> Dataset:
     if len(kept) < len(cells):
         modalities = {name: modality.take(kept) for name, modality in modalities.items()}
-    if len(kept) < data.n_obs:
-        logger.warning(
-            "%d of %d cells have no counts in any modality and are left out. A model gives such cells an "
-            "embedding of zeros and cluster '0' with a confidence of 0.",
-            data.n_obs - len(kept),
-            data.n_obs,
-        )
     encoded = schema.design.encode(covariates.take(kept), len(kept))
-    return Dataset(schema, modalities, *encoded, data.obs_names.copy(deep=True), cells[kept])
+    return Dataset(schema, modalities, *encoded, data.obs_names.copy(deep=True), cells[kept], **further)
 
 
 def _preferred(source: Source) -> np.ndarray | None:

@@ -34,6 +34,7 @@ class Scan:
         self.has_counts = np.zeros(len(self.batch), dtype=bool)
         self.has_nan = False
         self.checksums = np.zeros(len(self.batch), np.float32)
+        self.depths = np.zeros(len(self.batch), np.float32)
         self._checksum_weights = 1 + np.random.default_rng(0).random(self.n_features, np.float32)
         self._with_values = np.zeros(len(self.batch), dtype=bool)
         self._detected = np.zeros(self.n_features)
@@ -51,6 +52,7 @@ class Scan:
             raise ValueError(f"{self.where} has infinite values. Pass raw counts, or name their matrix with `layer=`.")
         self.has_counts[cells] = np.diff(block.indptr) > 0
         self.checksums[cells] = block @ self._checksum_weights
+        self.depths[cells] = block @ np.ones(self.n_features, np.float32)
         for start in range(0, len(cells) if self.by_batch else 0, _TALLIED_CELLS):
             bounds = block.indptr[start : start + _TALLIED_CELLS + 1]
             slots = np.repeat(self.batch[cells[start : start + _TALLIED_CELLS]] * self.n_features, np.diff(bounds))

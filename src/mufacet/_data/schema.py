@@ -1,6 +1,6 @@
 """What a model remembers of its training data in order to read other data in the same way."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +11,6 @@ from mufacet._data.covariates import CovariateSchema
 from mufacet._data.kinds import resolve_name
 from mufacet._runtime.log import listing
 
-_ID_COLUMNS = ("gene_ids", "gene_id", "ensembl_id", "feature_id")
-
 
 @dataclass(frozen=True)
 class Features:
@@ -20,7 +18,11 @@ class Features:
 
     ``slot`` is the matrix that the user named, if any. ``detection`` is the share of cells that have each feature,
     and ``unmeasured`` lists the features that a batch lacked, for the batches that lacked any. ``logged`` tells
-    whether normalised values are logarithms, where that was evident.
+    whether normalised values are logarithms, where that was evident. ``ids`` and ``symbols`` are other names.
+
+    ``set_aside`` lists, by reason, the features that must not shape the embedding, and ``trusted`` those whose zeros
+    the user has vouched for. Where several peaks are calls of one, ``merged_into`` gives the one that holds their
+    counts.
     """
 
     kind: Kind
@@ -32,6 +34,19 @@ class Features:
     detection: np.ndarray
     unmeasured: dict[str, list[int]]
     logged: bool | None = None
+    symbols: pd.Index | None = None
+    set_aside: dict[str, list[int]] = field(default_factory=dict)
+    trusted: list[int] = field(default_factory=list)
+    merged_into: np.ndarray | None = None
+
+    @property
+    def excluded(self) -> np.ndarray:
+        """The positions of the features that are set aside."""
+        return np.array(sorted({position for positions in self.set_aside.values() for position in positions}), int)
+
+    def holders_of(self, positions: np.ndarray) -> np.ndarray:
+        """Give the features that hold the counts of some features, and so have their estimates and loadings."""
+        return positions if self.merged_into is None else self.merged_into[positions]
 
     def to_json(self) -> dict[str, Any]:
         """Give the saved form."""
@@ -44,7 +59,11 @@ class Features:
             "preferred": None if self.preferred is None else np.flatnonzero(self.preferred).tolist(),
             "detection": self.detection.tolist(),
             "unmeasured": self.unmeasured,
-            **({} if self.logged is None else {"logged": self.logged}),
+            "logged": self.logged,
+            "symbols": None if self.symbols is None else list(self.symbols),
+            "set_aside": self.set_aside,
+            "trusted": self.trusted,
+            "merged_into": self.merged_into,
         }
 
     @classmethod
@@ -56,17 +75,20 @@ class Features:
             "ids": None if ids is None else pd.Index(ids),
             "preferred": None if preferred is None else np.isin(np.arange(len(names)), preferred),
             "detection": np.array(saved["detection"], dtype=np.float64).reshape(len(names)),
+            "symbols": None if saved.get("symbols") is None else pd.Index(saved["symbols"]),
+            "merged_into": None if saved.get("merged_into") is None else np.array(saved["merged_into"]),
         }
         return cls(**(saved | arrays))
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The modalities and covariates of the training data."""
+    """The modalities and covariates of the training data, and whether empty droplets are to be left out."""
 
     features: dict[str, Features]
     design: CovariateSchema
     batch_key: str | None
+    drop_empty: bool = False
 
     @property
     def var_names(self) -> dict[str, pd.Index]:
@@ -88,16 +110,15 @@ class Schema:
     def to_json(self) -> dict[str, Any]:
         """Give the saved form."""
         features = {name: features.to_json() for name, features in self.features.items()}
-        return {"features": features, "design": asdict(self.design), "batch_key": self.batch_key}
+        return {
+            "features": features,
+            "design": asdict(self.design),
+            "batch_key": self.batch_key,
+            "drop_empty": self.drop_empty,
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """Rebuild from the saved form."""
         features = {name: Features.from_json(entry) for name, entry in saved["features"].items()}
-        return cls(features, CovariateSchema(**saved["design"]), saved["batch_key"])
-
-
-def feature_ids(var: pd.DataFrame) -> pd.Index | None:
-    """Give the stable identifiers that Cell Ranger and others store beside the feature names."""
-    column = next((column for column in _ID_COLUMNS if column in var.columns), None)
-    return None if column is None else pd.Index([str(value) for value in var[column]])
+        return cls(features, CovariateSchema(**saved["design"]), saved["batch_key"], saved.get("drop_empty", False))

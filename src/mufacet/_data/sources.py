@@ -11,7 +11,9 @@ from mudata import MuData
 
 from mufacet._data.chunk import Kind
 from mufacet._data.kinds import KINDS, feature_type_column, is_unrelated, kind_named, kind_suggested, resolve_name
-from mufacet._data.lookup import Data, as_list, in_memory
+from mufacet._data.lookup import Data, as_list, check_is_data, in_memory
+from mufacet._data.names import SYMBOL_COLUMNS, names_in, pair_features
+from mufacet._data.protein_obsm import protein_adata, protein_key
 from mufacet._data.values import Values
 from mufacet._io.matrices import RAW, RowReader, X
 from mufacet._runtime.log import listing, logger
@@ -28,7 +30,7 @@ class Source:
 
     ``holder`` is the key of ``adata`` in a MuData, or ``None`` where the data is that AnnData itself. ``slot`` is the
     matrix to read. Once it has been inspected, ``values`` says what it holds, and ``logged`` whether normalised values
-    are evidently logarithms.
+    are evidently logarithms. For antibodies that an AnnData keeps in ``obsm[obsm_key]``, ``adata`` is a wrapper.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Source:
     slot: str = X
     values: Values = Values.WHOLE
     logged: bool | None = None
+    obsm_key: str | None = None
 
     @property
     def place(self) -> str:
@@ -49,10 +52,11 @@ class Source:
     @property
     def stored_columns(self) -> np.ndarray:
         """The features' positions in the matrix, or -1. ``raw`` also keeps those that were filtered out later."""
-        if self.slot != RAW or self.adata.var_names.equals(names := pd.Index(self.adata.raw.var_names)):
+        if self.slot != RAW or self.adata.var_names.equals(self.adata.raw.var_names):
             return self.columns
-        unique = np.flatnonzero(~names.duplicated(keep=False))
-        return np.append(unique, -1)[names[unique].get_indexer(self.var.index)]
+        var = self.adata.raw.var
+        # Seurat's converter numbers the features of raw, and moves their names to a column.
+        return pair_features([self.var.index], [var.index, names_in(var, SYMBOL_COLUMNS)])
 
     @property
     def reader(self) -> RowReader:
@@ -62,12 +66,17 @@ class Source:
 
 def find_sources(data: Data) -> dict[str, Source]:
     """List every modality; those whose kind is not evident have the kind "other"."""
-    if not isinstance(data, Data):
-        raise TypeError(f"Expected a MuData or an AnnData, got {type(data).__name__}.")
+    check_is_data(data)
     if not data.n_obs or (isinstance(data, AnnData) and not data.n_vars):
         raise ValueError("The data has no cells or no features. Check the filter that selected them.")
     if isinstance(data, AnnData):
-        return _split_by_feature_type(data)
+        sources = _split_by_feature_type(data)
+        if all(source.kind != "adt" for source in sources.values()) and (key := protein_key(data)):
+            proteins = protein_adata(data, key)
+            sources["prot"] = Source(
+                "prot", "adt", None, proteins, np.arange(proteins.n_vars), proteins.var, obsm_key=key
+            )
+        return sources
     if data.axis == 1:
         raise ValueError(
             "This MuData holds data sets that share features (axis=1), not modalities of the same cells. "
@@ -143,7 +152,8 @@ def named_sources(sources: dict[str, Source], modalities: Modalities) -> list[So
 
 def is_unnamed(sources: dict[str, Source]) -> bool:
     """Tell whether these come from an AnnData that does not say what it holds."""
-    return any(source.holder is None and feature_type_column(source.var) is None for source in sources.values())
+    only = next(iter(sources.values()))
+    return len(sources) == 1 and only.holder is None and feature_type_column(only.var) is None
 
 
 def report_unused(sources: dict[str, Source], used: list[Source]) -> None:

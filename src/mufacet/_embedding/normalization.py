@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from mufacet._data.chunk import Counts
-from mufacet._embedding.features import cells_per_feature, select_features
+from mufacet._embedding.features import cells_per_feature, max_share, select_features, usable_counts
 from mufacet._fitted import Fitted
 from mufacet._linalg.sparse import SparseMatrix
 
@@ -33,9 +33,10 @@ class Normalizer(Fitted):
     log_abundance: Tensor
     scale: Tensor
     energy: Tensor
+    max_share: Tensor
 
     def __init__(self) -> None:
-        super().__init__("features", "abundance", "log_abundance", "scale", "energy")
+        super().__init__("features", "abundance", "log_abundance", "scale", "energy", "max_share")
 
     @property
     def device(self) -> torch.device:
@@ -44,13 +45,15 @@ class Normalizer(Fitted):
 
     def fit_transform(self, counts: Counts) -> SparseMatrix:
         """Learn the features and their scales, and give the normalised values."""
-        matrix, features = counts.on(self.device), select_features(counts, device=self.device)
+        self.max_share = self._stored(np.array(max_share(counts)))
+        matrix = self.usable(counts)
+        features = select_features(counts, matrix)
         n_cells = np.maximum(cells_per_feature(counts), 1)
         self.features = self._stored(features)
         self.abundance = self._stored(matrix.column_sums() / n_cells)
         if counts.kind == "adt":
             self.log_abundance = self._stored(matrix.log1p().column_sums() / n_cells)
-        values = self._stabilized(counts)
+        values = self._stabilized(counts, matrix)
         mean, square = feature_moments(counts, values, features)
         variance = np.maximum(square - mean**2, 0)
         # The floor keeps a feature seen in a few cells from outweighing the rest.
@@ -61,18 +64,22 @@ class Normalizer(Fitted):
 
     def transform(self, counts: Counts) -> SparseMatrix:
         """Give the normalised values of the selected features."""
-        return self._scaled(counts, self._stabilized(counts))
+        return self._scaled(counts, self._stabilized(counts, self.usable(counts)))
 
-    def depth(self, counts: Counts) -> np.ndarray:
-        """Give each cell's total count, scaled up to all features where some were not measured."""
-        return counts.on(self.device).row_sums() / panel_share(counts, self.abundance.numpy(force=True))
+    def usable(self, counts: Counts) -> SparseMatrix:
+        """Give the counts of all features, less those that are excluded and with dominant genes capped."""
+        return usable_counts(counts, float(self.max_share), self.device)
+
+    def depth(self, counts: Counts, usable: SparseMatrix | None = None) -> np.ndarray:
+        """Give each cell's total :meth:`usable` count, scaled up to all features where some were not measured."""
+        return (usable or self.usable(counts)).row_sums() / panel_share(counts, self.abundance.numpy(force=True))
 
     def _stored(self, array: np.ndarray) -> Tensor:
         dtype = torch.float32 if array.dtype.kind == "f" else torch.long
         return torch.as_tensor(array, dtype=dtype, device=self.device)
 
-    def _stabilized(self, counts: Counts) -> SparseMatrix:
-        matrix, features = counts.on(self.device), self.features.numpy(force=True)
+    def _stabilized(self, counts: Counts, matrix: SparseMatrix) -> SparseMatrix:
+        features = self.features.numpy(force=True)
         kept = matrix if len(features) == matrix.shape[1] else matrix.take_columns(features)
         if counts.normalized:
             return kept
@@ -80,12 +87,13 @@ class Normalizer(Fitted):
             return kept.with_values(kept.of_rows((np.maximum(matrix.row_lengths(), 1) ** -0.5).astype(np.float32)))
         if counts.kind == "adt":
             # The centred log ratio, moved to the level that the cell would have on the whole panel.
-            typical = self.log_abundance.numpy(force=True)
-            n_measured = np.maximum(counts.panels.sum(1), 1)
-            shift = (typical.mean() - counts.panels @ typical / n_measured)[counts.panel]
+            typical = np.delete(self.log_abundance.numpy(force=True), counts.excluded)
+            panels = np.delete(counts.panels, counts.excluded, axis=1)
+            n_measured = np.maximum(panels.sum(1), 1)
+            shift = (typical.mean() - panels @ typical / n_measured)[counts.panel]
             size = np.exp(matrix.log1p().row_sums() / n_measured[counts.panel] + shift)
         else:
-            size = self.depth(counts) / float(self.abundance.sum())
+            size = self.depth(counts, matrix) / float(self.abundance.sum())
         return kept.with_values(kept.values / kept.of_rows(size.astype(np.float32))).log1p()
 
     def _scaled(self, counts: Counts, stabilized: SparseMatrix) -> SparseMatrix:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import hdf5plugin  # noqa: F401  It adds the zstd and Blosc filters, with which SnapATAC2 writes.
 from anndata import AnnData
 from anndata.experimental import read_elem_lazy
 from anndata.io import read_elem
@@ -14,6 +15,7 @@ from mudata import MuData
 from mufacet._io.keeping import Keeper, is_zarr_group
 
 _BLOCK_ROWS = 1024
+_GENOME_COLUMNS = 10**7
 _SLOTS = ("obs", "var", "uns", "obsm", "varm", "obsp", "varp")
 
 
@@ -31,7 +33,7 @@ def read_backed(path: str | os.PathLike[str]) -> MuData | AnnData:
 
     Returns
     -------
-    A MuData or AnnData whose matrices are dask arrays, and whose annotations are in memory.
+    A MuData or AnnData whose matrices are dask arrays, as are SnapATAC2's fragments. Annotations are in memory.
 
     Examples
     --------
@@ -72,7 +74,17 @@ def _read_modality(group: Any, keeper: Keeper) -> AnnData:
     layers = {name: _lazy(group["layers"][name], keeper) for name in group.get("layers", [])}
     raw = {"X": _lazy(group["raw/X"], keeper), "var": read_elem(group["raw/var"])} if "raw/X" in group else None
     has_x = "X" in group and group["X"].attrs.get("encoding-type") != "null"
-    return AnnData(_lazy(group["X"], keeper) if has_x else None, layers=layers, raw=raw, **_read_slots(group, _SLOTS))
+    obsm = {
+        name: _lazy(element, keeper) if _spans_genome(element) else read_elem(element)
+        for name, element in ((name, group["obsm"][name]) for name in group.get("obsm", []))
+    }
+    slots = _read_slots(group, tuple(slot for slot in _SLOTS if slot != "obsm"))
+    return AnnData(_lazy(group["X"], keeper) if has_x else None, layers=layers, raw=raw, obsm=obsm, **slots)
+
+
+def _spans_genome(element: Any) -> bool:
+    """Tell SnapATAC2's fragments, which have a column for every base and are larger than the counts."""
+    return element.attrs.get("encoding-type") == "csr_matrix" and element.attrs["shape"][1] > _GENOME_COLUMNS
 
 
 def _read_slots(group: Any, names: tuple[str, ...]) -> dict[str, Any]:

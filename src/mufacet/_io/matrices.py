@@ -23,12 +23,14 @@ class RowReader:
     """Some ``columns`` of a matrix in memory, in a file or in a dask array; a column of -1 reads as zeros.
 
     ``fetch`` gives the matrix anew for each read, because writing a backed object closes its file. ``stored_rows``
-    places the rows in that matrix, if they are not all of it in order.
+    places the rows in that matrix, if they are not all of it in order. ``pooling``, columns by features, adds
+    columns up as they are read.
     """
 
     fetch: Callable[[], Any]
     columns: np.ndarray
     stored_rows: np.ndarray | None = None
+    pooling: csr_matrix | None = None
 
     @classmethod
     def of(cls, adata: AnnData, slot: str, columns: np.ndarray) -> Self:
@@ -131,7 +133,8 @@ class RowReader:
         positions = positions[present]
         matrix = self.fetch()
         if not len(positions):
-            return csr_matrix((len(rows), len(self.columns)), dtype=np.float32)
+            width = len(self.columns) if self.pooling is None else self.pooling.shape[1]
+            return csr_matrix((len(rows), width), dtype=np.float32)
         if isinstance(matrix, CSCDataset):
             matrix = matrix.to_memory()
         if sparse.issparse(matrix):
@@ -175,6 +178,10 @@ class RowReader:
             block = block[:, self.columns[kept]]
             indices = kept.astype(block.indices.dtype)[block.indices]
             block = csr_matrix((block.data, indices, block.indptr), shape=(block.shape[0], len(self.columns)))
+        if self.pooling is not None:
+            # An outer join of dense matrices has NaN for the other samples' peaks.
+            block.data[np.isnan(block.data)] = 0
+            block = block @ self.pooling
         block.sum_duplicates()
         if not block.data.all():
             block.eliminate_zeros()

@@ -48,7 +48,7 @@ class MultiomeModel(ManagerlessModel):
             raise ValueError(
                 f"This object has not been set up. Call {type(self).__name__}.setup_mudata on it first, not on a copy."
             )
-        dataset = read_dataset(mdata, **arguments, require_counts=self._require_counts)
+        dataset = read_dataset(mdata, **arguments, find_controls=True, require_counts=self._require_counts)
         self._initialize(dataset.schema, dict(arguments), dataset.n_cells)
         self._adata, self._dataset, self._has_training_data = mdata, dataset, True
 
@@ -76,6 +76,9 @@ class MultiomeModel(ManagerlessModel):
         batch_key: str | None = None,
         categorical_covariate_keys: Sequence[str] | None = None,
         continuous_covariate_keys: Sequence[str] | None = None,
+        exclude_features: str | Sequence[str] | None = None,
+        keep_features: str | Sequence[str] | None = None,
+        drop_empty: bool = True,
     ) -> None:
         """Say how a MuData or AnnData is to be read when a model is built on it. No key is added to it.
 
@@ -93,6 +96,13 @@ class MultiomeModel(ManagerlessModel):
             A column of the top-level ``obs`` or a modality's, whose effect is removed.
         categorical_covariate_keys, continuous_covariate_keys
             Further columns whose effects are removed.
+        exclude_features
+            Names, or patterns such as ``"MT-*"``, of features that are not to shape the result. Sample tags and
+            isotype controls are left out in any case. All are still imputed.
+        keep_features
+            Names or patterns of features that are never taken for a tag or control, or for not measured in a batch.
+        drop_empty
+            Whether barcodes that look like empty droplets are left out, and get no cluster.
         """
         arguments: dict[str, Any] = {
             "modalities": dict(modalities) if isinstance(modalities, Mapping) else _optional_list(modalities),
@@ -100,6 +110,9 @@ class MultiomeModel(ManagerlessModel):
             "batch_key": batch_key,
             "categorical_covariate_keys": _optional_list(categorical_covariate_keys),
             "continuous_covariate_keys": _optional_list(continuous_covariate_keys),
+            "exclude_features": _optional_list(exclude_features),
+            "keep_features": _optional_list(keep_features),
+            "drop_empty": bool(drop_empty),
         }
         # Building the model reads all the values, and logs what it finds.
         with muted():
@@ -248,7 +261,9 @@ class MultiomeModel(ManagerlessModel):
         name = dataset.resolve(modality)
         check_library_size(library_size, dataset, [name])
         columns = table_columns(dataset, name, features)
-        estimate = partial(self.estimator(dataset, library_size=library_size), name, columns)
+        estimate = partial(
+            self.estimator(dataset, library_size=library_size), name, self.schema.features[name].holders_of(columns)
+        )
         return estimate_table(dataset, dataset.var_names[name][columns], estimate)
 
     def save(

@@ -14,3 +14,6 @@ def migrate(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 def _from_version_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     for name in [name for name in tensors if name.endswith("centre")]:
         tensors[name.removesuffix("centre") + "center"] = tensors.pop(name)
+    # No gene was capped.
+    for name in [name for name in tensors if name.endswith("normalizer.scale")]:
+        tensors[name.removesuffix("scale") + "max_share"] = tensors[name].new_ones(())

@@ -29,8 +29,8 @@ class Projection:
     membership: np.ndarray | None = None
 
     def clustering(self) -> tuple[pd.Categorical, np.ndarray]:
-        """Give the cluster of each of the user's cells, and the confidence in it."""
-        clusters = as_clustering(self.dataset.to_user_order(self.clusters), self.n_clusters)
+        """Give the cluster of each of the user's cells, missing for one that was left out, and the confidence in it."""
+        clusters = as_clustering(self.dataset.to_user_order(self.clusters, fill=-1), self.n_clusters)
         return clusters, self.dataset.to_user_order(self.confidence).astype(np.float32)
 
     def memberships(self) -> np.ndarray:

@@ -29,6 +29,7 @@ def write_model_results(
         n_clusters=len(clusters.categories),
         history=pd.concat(history.values(), axis=1) if isinstance(history, Mapping) and history else history,
         coverage=dataset.coverage if mapped else None,
+        set_aside=dataset.set_aside(),
         modality_weights=model.modality_weights,
         **entries,
     )

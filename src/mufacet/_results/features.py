@@ -6,9 +6,12 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import issparse
 
 from mufacet._data.dataset import Dataset
+from mufacet._data.modality import Modality
+from mufacet._data.protein_obsm import result_name
 from mufacet._results.records import Field
 from mufacet._results.writer import Writer
 from mufacet._runtime import limits
@@ -26,7 +29,10 @@ def field_of(dataset: Dataset, modality: str, slot: str, key: str) -> Field:
             f"The data has no modality {modality!r} to write to, only {listing(dataset.present)}. "
             f"`model.get_imputed({modality!r}, mdata=...)` predicts one that was not measured."
         )
-    return Field(slot, key, dataset.modalities[name].holder)
+    place = dataset.modalities[name]
+    if place.obsm_key is None:
+        return Field(slot, key, place.holder)
+    return Field("obsm" if slot == "layers" else "uns", result_name(place.obsm_key, key))
 
 
 def write_estimate(
@@ -38,10 +44,9 @@ def write_estimate(
     Cells that the data set left out get zeros, and features that the model does not know get NaN.
     """
     field, place = field_of(dataset, modality, "layers", str(writer.key)), dataset.modalities[modality]
-    adata = field.owner(writer.data)
-    dataset_rows = np.full(adata.n_obs, -1)
+    n_obs, n_vars = field.owner(writer.data).n_obs, _width(writer, field, place)
+    dataset_rows = np.full(n_obs, -1)
     dataset_rows[place.rows[place.rows >= 0]] = np.flatnonzero(place.rows >= 0)
-    n_obs, n_vars = adata.shape
     same_features = np.array_equal(place.columns, np.arange(n_vars))
     known = place.columns >= 0
     # The modalities of one AnnData share the layer.
@@ -69,6 +74,8 @@ def write_estimate(
     else:
         logger.warning("%s would take %.3g GB, so it is a lazy dask array.", field, n_bytes / 1e9)
         layer = _lazy(compute, (n_obs, n_vars), step)
+    if place.obsm_key is not None and isinstance(table := writer.data.obsm[place.obsm_key], pd.DataFrame):
+        layer = pd.DataFrame(np.asarray(layer), table.index, table.columns)
     writer.put(field, layer)
 
 
@@ -76,13 +83,18 @@ def write_by_feature(writer: Writer, dataset: Dataset, modality: str, values: np
     """Add a value for each of the model's features to ``var``, or a row to ``varm``. Other features get zeros."""
     field = field_of(dataset, modality, "var" if values.ndim == 1 else "varm", str(writer.key))
     place, earlier = dataset.modalities[modality], writer.get(field)
-    placed = np.zeros((field.owner(writer.data).n_vars, *values.shape[1:]), values.dtype)
+    values = values[dataset.schema.features[modality].holders_of(np.arange(len(values)))]
+    placed = np.zeros((_width(writer, field, place), *values.shape[1:]), values.dtype)
     # The modalities of one AnnData share the field.
     if earlier is not None and len(place.owned) < len(placed):
         placed[:] = np.asarray(earlier)
         placed[place.owned] = 0
     placed[place.columns[place.columns >= 0]] = values[place.columns >= 0]
     writer.put(field, placed)
+
+
+def _width(writer: Writer, field: Field, place: Modality) -> int:
+    return field.owner(writer.data).n_vars if place.obsm_key is None else len(place.owned)
 
 
 def _dense(block: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mufacet import _keys
-from mufacet._data.lookup import Data, in_memory
+from mufacet._data.lookup import Data, check_is_data, in_memory
 from mufacet._results.ownership import is_numbered_clustering, records_of
 from mufacet._results.records import Field, Record, clustering_fields, model_fields
 from mufacet._results.storable import as_clustering, storable
@@ -179,8 +179,7 @@ class Writer:
 
 
 def _check_writable(data: Data, key: str | None) -> None:
-    if not isinstance(data, Data):
-        raise TypeError(f"Expected a MuData or an AnnData, got {type(data).__name__}.")
+    check_is_data(data)
     if key is None:
         return
     if not isinstance(key, str) or key in ("", ".", "..", "_index") or "/" in key:

@@ -62,7 +62,7 @@ def select_features(
     50
     """
     with Writer(mdata, "pp.select_features", key_added, extend=True) as writer:
-        dataset = read_dataset(mdata, modalities=modalities, layer=layer, copy=False)
+        dataset = read_dataset(mdata, modalities=modalities, layer=layer, drop_empty=True, copy=False)
         writer.claim(*(field_of(dataset, name, "var", key_added) for name in dataset.present))
         asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(dataset.kinds, n_top)
         numbers = {name: features.N_FEATURES[kind] for name, kind in dataset.kinds.items()}
@@ -70,7 +70,8 @@ def select_features(
             check_count("n_top", number)
             numbers[dataset.resolve(name)] = number
         for name, counts in dataset.sample(SAMPLE_SIZE, random_state).counts.items():
+            usable = features.usable_counts(counts, features.max_share(counts))
             selected = np.zeros(counts.matrix.shape[1], dtype=bool)
-            selected[features.select_features(replace(counts, preferred=None), numbers[name])] = True
+            selected[features.select_features(replace(counts, preferred=None), usable, numbers[name])] = True
             write_by_feature(writer, dataset, name, selected)
         writer.result({"n_top": numbers, "layer": layer, "random_state": random_state})

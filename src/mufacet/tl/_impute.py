@@ -69,5 +69,6 @@ def impute(
             writer.claim(field_of(dataset, name, "layers", key_added))
         estimate = model.estimator(dataset, library_size=library_size)
         for name in names:
-            write_estimate(writer, dataset, name, partial(estimate, name, np.arange(len(dataset.var_names[name]))))
+            features = dataset.schema.features[name].holders_of(np.arange(len(dataset.var_names[name])))
+            write_estimate(writer, dataset, name, partial(estimate, name, features))
         writer.result({"model": type(model).__name__, "modalities": names, "library_size": library_size})

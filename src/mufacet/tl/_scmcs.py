@@ -24,6 +24,9 @@ def scmcs(
     batch_key: str | None = None,
     categorical_covariate_keys: Sequence[str] | None = None,
     continuous_covariate_keys: Sequence[str] | None = None,
+    exclude_features: str | Sequence[str] | None = None,
+    keep_features: str | Sequence[str] | None = None,
+    drop_empty: bool = True,
     modality_weights: Mapping[str, float] | None = None,
     max_epochs: int | None = None,
     accelerator: str = "auto",
@@ -45,6 +48,8 @@ def scmcs(
         default and the model's value is an error.
     modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
         What to embed and which effects to remove, as in :meth:`mufacet.SCMCS.setup_mudata`.
+    exclude_features, keep_features, drop_empty
+        Which features and barcodes are set aside, as in :meth:`mufacet.SCMCS.setup_mudata`.
     modality_weights
         Each modality's share of the embedding. By default it follows the signal that each holds.
     max_epochs, accelerator, progress_bar
@@ -65,8 +70,8 @@ def scmcs(
     ``obs["scmcs"]``, ``obs["scmcs_confidence"]``
         Each cell's cluster, ``"0"`` the largest, and its probability.
     ``uns["scmcs"]``
-        ``params``, ``n_clusters``, ``history`` and ``modality_weights``; where they apply, ``n_clusters_evidence``
-        and a query's ``coverage``.
+        ``params``, ``n_clusters``, ``set_aside``, ``history`` and ``modality_weights``; where they apply,
+        ``n_clusters_evidence`` and a query's ``coverage``.
 
     With ``model``, the facets of its training data are written too.
 
@@ -82,16 +87,19 @@ def scmcs(
     writer.claim_clustering(key_added)
     defaults = defaults_of(scmcs, SCMCS.__init__, SCMCS.train)
     check_trainer_options("tl.scmcs", options, defaults)
-    covariates: dict[str, Any] = {
+    setup: dict[str, Any] = {
         "categorical_covariate_keys": categorical_covariate_keys,
         "continuous_covariate_keys": continuous_covariate_keys,
+        "exclude_features": exclude_features,
+        "keep_features": keep_features,
+        "drop_empty": drop_empty,
     }
     network = {name: options.pop(name) for name in defaults_of(SCMCS.__init__) if name in options}
     network |= {"n_clusters": n_clusters, "modality_weights": modality_weights, "random_state": random_state}
     mapped = model is not None
     with writer:
         if model is None:
-            SCMCS.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
+            SCMCS.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **setup)
             model = SCMCS(mdata, **network)
             model.train(
                 max_epochs, accelerator=accelerator, progress_bar=progress_bar, keep_on_interrupt=False, **options
@@ -99,7 +107,7 @@ def scmcs(
             dataset = model.dataset
         else:
             check_model(model, SCMCS)
-            check_applicable(model, {**covariates, **network, "max_epochs": max_epochs, **options}, defaults)
+            check_applicable(model, {**setup, **network, "max_epochs": max_epochs, **options}, defaults)
             dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         write_model_results(writer, model, model.project(dataset), mapped=mapped, n_clusters_evidence=model.evidence_)
     return model

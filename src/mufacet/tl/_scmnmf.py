@@ -26,6 +26,9 @@ def scmnmf(
     batch_key: str | None = None,
     categorical_covariate_keys: Sequence[str] | None = None,
     continuous_covariate_keys: Sequence[str] | None = None,
+    exclude_features: str | Sequence[str] | None = None,
+    keep_features: str | Sequence[str] | None = None,
+    drop_empty: bool = True,
     modality_weights: Mapping[str, float] | None = None,
     loading_sparsity: float | Mapping[str, float] = 0.1,
     score_sparsity: float = 0.1,
@@ -58,6 +61,8 @@ def scmnmf(
         of the objective or of training that differs from both its default and the model's value is an error.
     modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
         What to factorise and which effects to remove, as in :meth:`mufacet.SCMNMF.setup_mudata`.
+    exclude_features, keep_features, drop_empty
+        Which features and barcodes are set aside, as in :meth:`mufacet.SCMNMF.setup_mudata`.
     modality_weights, loading_sparsity, score_sparsity, cluster_weight, graph_weight, n_neighbors
         The weights of the objective, as in :class:`mufacet.SCMNMF`. Each penalty can be zero.
     max_iter, tol, n_restarts, sample_size, n_passes, accelerator, distributed, progress_bar
@@ -81,7 +86,7 @@ def scmnmf(
     ``mdata[modality].varm["scmnmf"]``
         H transposed, features by factors; zero for features that were not selected.
     ``uns["scmnmf"]``
-        ``params``, ``n_clusters``, ``history``, ``modality_weights``, ``variance_explained``,
+        ``params``, ``n_clusters``, ``set_aside``, ``history``, ``modality_weights``, ``variance_explained``,
         ``cluster_profiles`` (F) and ``cluster_sizes`` (in the training data); where they apply,
         ``n_clusters_evidence``, ``factor_stability``, ``pass_history`` and a query's ``coverage``.
 
@@ -96,9 +101,12 @@ def scmnmf(
     writer = Writer(mdata, "tl.scmnmf", key_added)
     writer.claim_clustering(key_added)
     writer.claim(*model_fields(mdata, key_added))
-    covariates: dict[str, Any] = {
+    setup: dict[str, Any] = {
         "categorical_covariate_keys": categorical_covariate_keys,
         "continuous_covariate_keys": continuous_covariate_keys,
+        "exclude_features": exclude_features,
+        "keep_features": keep_features,
+        "drop_empty": drop_empty,
     }
     objective: dict[str, Any] = {
         "n_clusters": n_clusters,
@@ -122,13 +130,13 @@ def scmnmf(
     mapped = model is not None
     with writer:
         if model is None:
-            SCMNMF.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **covariates)
+            SCMNMF.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **setup)
             model = SCMNMF(mdata, **objective)
             model.train(accelerator=accelerator, progress_bar=progress_bar, keep_on_interrupt=False, **schedule)
             dataset = model.dataset
         else:
             check_model(model, SCMNMF)
-            check_applicable(model, covariates | objective | schedule, defaults_of(scmnmf))
+            check_applicable(model, setup | objective | schedule, defaults_of(scmnmf))
             dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
 
         stability = model.factor_stability
