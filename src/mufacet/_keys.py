@@ -18,6 +18,11 @@ def confidence(key: str) -> str:
     return f"{key}_confidence"
 
 
+def leaf(key: str) -> str:
+    """Name the ``obs`` column that holds each cell's leaf in the tree of clusters."""
+    return f"{key}_leaf"
+
+
 def membership(key: str) -> str:
     """Name the ``obsm`` entry that holds soft cluster memberships."""
     return f"{key}_membership"

@@ -1,7 +1,7 @@
 """Clustering an embedding: the tree, and the rule that places any cell in it."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Self
 
 import numpy as np
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mufacet._cluster import constants
 from mufacet._cluster.agglomeration import agglomerate
-from mufacet._cluster.mixture import discriminant_axes, fit_discriminant
-from mufacet._cluster.tree import Tree
+from mufacet._cluster.mixture import CLOSED, discriminant_axes, fit_discriminant
+from mufacet._cluster.tree import Tree, by_size
 from mufacet._fitted import Fitted
 from mufacet._linalg.functional import floored_softmax
 from mufacet._linalg.kmeans import kmeans
 from mufacet._linalg.neighbors import nearest_neighbors, neighbor_graph
 from mufacet._runtime.devices import row_blocks
+from mufacet._runtime.log import logger
 
 # Limits of time and memory. Of more cells, the tree is grown on a sample and on those that lie furthest from it.
 MAX_CELLS = 25_000
@@ -92,17 +93,26 @@ class Clustering(Fitted):
             setattr(self, name, self._stored(getattr(tree, name)))
         self.branch_of = self.cluster_of = self._stored(tree.cut(tree.n_real))
         self._fit_rule(view, self._stored(np.argsort(order)[leaves]))
-        self.recount(self.assign(points)[0], n_clusters)
+        self.renumber(self.assign(points)[0])
+        if n_clusters is None:
+            n_clusters = self.tree.n_real
+        elif n_clusters > self.tree.n_leaves:
+            logger.warning("Only %d clusters could be made of cells so alike, not %d.", self.tree.n_leaves, n_clusters)
+        self.cluster_of = self._stored(self.tree.cut(n_clusters))
         return self
 
     def refit(self, points: Tensor, leaves: np.ndarray, seed: int) -> None:
         """Keep the tree, and learn to find these cells' leaves from other coordinates."""
         self._fit_rule(self._fit_view(points, seed), self._stored(leaves))
 
-    def recount(self, leaves: np.ndarray, n_clusters: int | None) -> None:
-        """Take the sizes of the leaves from these cells, and number the clusters by them."""
-        tree = replace(self.tree, sizes=np.bincount(leaves, minlength=len(self.branch_of)))
-        self.sizes, self.cluster_of = self._stored(tree.sizes), self._stored(tree.cut(n_clusters or tree.n_real))
+    def renumber(self, leaves: np.ndarray) -> None:
+        """Take the leaves' sizes from these cells, close those that are empty, and put the largest cluster first."""
+        sizes, cluster_of = np.bincount(leaves, minlength=len(self.branch_of)), self.cluster_of.numpy(force=True)
+        self.sizes = self._stored(sizes)
+        self.cluster_of = self._stored(by_size(cluster_of, sizes))
+        self.leaf_biases = self.leaf_biases.masked_fill(self.sizes == 0, CLOSED)
+        is_empty = np.bincount(self.branch_of.numpy(force=True), sizes) == 0
+        self.biases = self.biases.masked_fill(self._stored(is_empty).bool(), CLOSED)
 
     def assign(self, points: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give each cell's leaf, its cluster, and the probability of that cluster."""

@@ -4,8 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from mufacet._cluster import constants
 from mufacet._linalg.functional import floored_softmax
 from mufacet._linalg.kmeans import group_means
+
+# The bias of a class that no cell is to get.
+CLOSED = -1e9
 
 
 def fit_discriminant(points: Tensor, labels: Tensor, k: int, n_iter: int = 1) -> tuple[Tensor, Tensor]:
@@ -22,7 +26,7 @@ def fit_discriminant(points: Tensor, labels: Tensor, k: int, n_iter: int = 1) ->
         biases = shares.log() - 0.5 * (means.T * weights).sum(0)
         if step < n_iter:
             posterior = floored_softmax(torch.addmm(biases, points, weights))
-    return weights, biases
+    return weights, biases.masked_fill(shares <= 1e-10, CLOSED)
 
 
 def discriminant_axes(points: Tensor, labels: Tensor) -> Tensor:
@@ -33,9 +37,14 @@ def discriminant_axes(points: Tensor, labels: Tensor) -> Tensor:
     # Shrinking towards the typical spread keeps faint directions faint.
     whitening = (
         axes
-        / (spread + 0.15 * (spread @ spread) / spread.sum().clamp_min(1e-30) + 1e-6 * between.trace() + 1e-30).sqrt()
+        / (
+            spread
+            + constants.SHRINKAGE * (spread @ spread) / spread.sum().clamp_min(1e-30)
+            + 1e-6 * between.trace()
+            + 1e-30
+        ).sqrt()
     )
     separation, rotation = torch.linalg.eigh(whitening.T @ between @ whitening)
     mapping = whitening @ rotation
     share = separation.clamp_min(0) / (mapping * ((within + between) @ mapping)).sum(0).clamp_min(1e-12)
-    return (mapping * (0.1 + 0.9 * share.clamp_max(1)) ** 0.25).to(points)
+    return (mapping * share.clamp(1e-2, 1) ** constants.EMPHASIS).to(points)

@@ -65,6 +65,10 @@ class Tree:
 
     def cut(self, n_clusters: int, among: np.ndarray | bool = True) -> np.ndarray:
         """Give each leaf's cluster, 0 the largest. With ``among``, only the marked leaves are divided and counted."""
-        heads = self.heads(self.splits(among)[: n_clusters - 1])
-        order = np.argsort(-np.bincount(heads, self.sizes * among), kind="stable")
-        return np.argsort(order)[heads]
+        return by_size(self.heads(self.splits(among)[: n_clusters - 1]), self.sizes * among)
+
+
+def by_size(clusters: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Renumber the leaves' clusters from the largest down; of two equal ones, that with the earlier leaf is first."""
+    _, first, codes = np.unique(clusters, return_index=True, return_inverse=True)
+    return np.argsort(np.lexsort((first, -np.bincount(codes, sizes))))[codes]

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from mufacet._cluster.clustering import Clustering
 
 
 def migrate(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -17,3 +20,9 @@ def _from_version_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> 
     # No gene was capped.
     for name in [name for name in tensors if name.endswith("normalizer.scale")]:
         tensors[name.removesuffix("scale") + "max_share"] = tensors[name].new_ones(())
+    # There was no tree. Each cluster of scMCs is its own leaf, and scMNMF needs none.
+    rule = {name: tensors.get(f"module.clusters.{name}", empty) for name, empty in Clustering().state_dict().items()}
+    rule["leaf_weights"], rule["leaf_biases"] = rule["weights"].clone(), rule["biases"].clone()
+    rule["branch_of"], rule["cluster_of"] = torch.arange(len(rule["biases"])), torch.arange(len(rule["biases"]))
+    rule["softness"] = torch.tensor(0.05)
+    tensors |= {f"module.clusters.{name}": tensor for name, tensor in rule.items()}

@@ -19,6 +19,7 @@ class Projection:
     """The embedding and clusters of a data set's cells, in its order. The arrays must not be modified.
 
     ``clusters`` holds codes below ``n_clusters``. ``membership`` is cells by clusters, for a model that has it.
+    ``leaves`` holds each cell's leaf in the tree of clusters, for a model that has one.
     """
 
     dataset: Dataset
@@ -27,6 +28,7 @@ class Projection:
     confidence: np.ndarray
     n_clusters: int
     membership: np.ndarray | None = None
+    leaves: np.ndarray | None = None
 
     def clustering(self) -> tuple[pd.Categorical, np.ndarray]:
         """Give the cluster of each of the user's cells, missing for one that was left out, and the confidence in it."""

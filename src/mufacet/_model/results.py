@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mufacet import _keys
@@ -24,6 +25,9 @@ def write_model_results(
     clusters, confidence = projection.clustering()
     writer.embedding(_keys.embedding(key), dataset.to_user_order(projection.embedding))
     writer.labels(key, clusters, confidence)
+    if model.module.clusters.has_tree:
+        writer.put(Field("obs", _keys.leaf(key)), dataset.to_user_order(np.asarray(projection.leaves, np.int32), -1))
+        entries["tree"] = model.module.clusters.tree.to_frame()
     writer.result(
         {**settings_of(model), "mapped": mapped},
         n_clusters=len(clusters.categories),

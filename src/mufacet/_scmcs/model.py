@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from mufacet._checks import check_count
-from mufacet._cluster.cut import check_n_clusters, cut
+from mufacet._cluster.clustering import check_n_clusters
 from mufacet._data.chunk import Chunk
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
 from mufacet._embedding.joint import JointSpace
+from mufacet._embedding.sampling import fit_sample
 from mufacet._model.base import MultiomeModel
 from mufacet._model.options import defaults_of
 from mufacet._model.projection import Estimator, Projection
@@ -41,7 +42,7 @@ class SCMCS(MultiomeModel):
     mdata
         An object given to :meth:`setup_mudata`.
     n_clusters
-        The number of clusters. By default it is chosen by their stability.
+        The number of clusters. By default as many as the real splits of the tree give.
     n_latent, n_hidden
         The widths of the embedding and of the hidden layers.
     modality_weights
@@ -74,7 +75,7 @@ class SCMCS(MultiomeModel):
     history_: dict[str, pd.DataFrame]
     is_trained_: bool
     _module_cls = SCMCSModule
-    _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_", "evidence_")
+    _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_")
 
     def __init__(
         self,
@@ -116,7 +117,6 @@ class SCMCS(MultiomeModel):
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
         super()._initialize(*args, **kwargs)
         self.train_params_: dict[str, Any] = {}
-        self.evidence_: pd.DataFrame | None = None
 
     @matmul_precision("highest")
     def train(
@@ -144,7 +144,7 @@ class SCMCS(MultiomeModel):
             The peak learning rate of the encoders.
         sample_size
             The most cells that are read at once. The components, clusters and imputation are fitted to a sample of
-            this size (the clusters to at most 20,000 of it), while the network trains on all cells.
+            this size, while the network trains on all cells.
         accelerator
             ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
         devices
@@ -165,7 +165,7 @@ class SCMCS(MultiomeModel):
         if batch_size is None:
             batch_size = CUDA_BATCH_SIZE if device.type == "cuda" else BATCH_SIZE
         schedule = TrainingOptions(max_epochs, batch_size, lr, sample_size)
-        cells = dataset.sample(sample_size, seed, device)
+        cells = fit_sample(dataset, sample_size, seed, device)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):
             module, points = self._starting_point(cells, device)
@@ -181,8 +181,7 @@ class SCMCS(MultiomeModel):
         embedding = module.embed(points)
         if not embedding.isfinite().all():
             raise FloatingPointError(f"Training diverged at lr={lr}. Use a smaller learning rate.")
-        clusters = cut(embedding, self.init_params_["n_clusters"], seed)
-        module.clusters = clusters.rule
+        module.clusters.fit(embedding, self.init_params_["n_clusters"], seed)
         module.imputer.fit(module.joint, cells, points, module.embed_signal(points), seed)
 
         history = plan.history()
@@ -190,7 +189,7 @@ class SCMCS(MultiomeModel):
             history = pd.concat([pd.concat(self.history_.values(), axis=1), history], ignore_index=True)
         self.history_ = {name: column.to_frame() for name, column in history.rename_axis("epoch").items()}
         self.train_params_ = {**asdict(schedule), "n_epochs": len(history), "interrupted": trainer.interrupted}
-        self.module, self.evidence_, self.is_trained_ = module, clusters.evidence, True
+        self.module, self.is_trained_ = module, True
         self._projection = None
         if len(cells) == dataset.n_cells:
             self._projection = self._clustered(dataset, embedding.numpy(force=True))
@@ -236,8 +235,8 @@ class SCMCS(MultiomeModel):
         return self._clustered(dataset, embedding)
 
     def _clustered(self, dataset: Dataset, embedding: np.ndarray) -> Projection:
-        clusters, confidence = self.module.clusters.assign(torch.from_numpy(embedding))
-        return Projection(dataset, embedding, clusters, confidence, self.n_clusters)
+        leaves, clusters, confidence = self.module.clusters.assign(torch.from_numpy(embedding))
+        return Projection(dataset, embedding, clusters, confidence, self.n_clusters, leaves=leaves)
 
     def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
         """Give a function that estimates any features in any rows of what :meth:`read` gave."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mufacet._cluster.cut import ClusterRule
+from mufacet._cluster.clustering import Clustering
 from mufacet._data.chunk import Kind
 from mufacet._embedding.joint import JointSpace
 from mufacet._imputation.imputer import Imputer
@@ -26,7 +26,7 @@ class SCMCSModule(nn.Module):
         self.joint = JointSpace(kinds)
         scales = [self.settings.individual_weights.get(name, 1.0) for name in kinds]
         self.fusion = Fusion(widths, scales, self.settings)
-        self.clusters = ClusterRule()
+        self.clusters = Clustering()
         self.imputer = Imputer(kinds, dict.fromkeys(kinds, True))
 
     @property

@@ -37,9 +37,10 @@ class SCMNMF(MultiomeModel):
     mdata
         Counts or non-negative normalised values, registered with :meth:`setup_mudata`.
     n_clusters
-        The number of clusters. By default it is chosen from the data.
+        The number of clusters. By default as many as the real splits of the tree give.
     n_factors
-        The number of factors; :func:`mufacet.tl.select_rank` helps to choose it.
+        The number of factors: by default 25, or as many as there are features or cells if those are fewer.
+        :func:`mufacet.tl.select_rank` helps to choose it.
     modality_weights
         Each modality's share of the signal, in any unit. By default the shares follow how far each one's
         components stand out from its noise.
@@ -70,14 +71,14 @@ class SCMNMF(MultiomeModel):
 
     _module_cls = Factorization
     _require_counts = False
-    _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_", "pass_history_", "evidence_")
+    _saved_attributes = (*MultiomeModel._saved_attributes, "train_params_", "pass_history_")
 
     def __init__(
         self,
         mdata: Data,
         *,
         n_clusters: int | None = None,
-        n_factors: int = 25,
+        n_factors: int | None = None,
         modality_weights: Mapping[str, float] | None = None,
         loading_sparsity: float | Mapping[str, float] = 0.1,
         score_sparsity: float = 0.1,
@@ -100,13 +101,14 @@ class SCMNMF(MultiomeModel):
         )
         options.check_fits(self.dataset, self.dataset.n_cells)
         self.init_params_ = asdict(options)
-        self._model_summary_string = f"n_factors: {n_factors}, n_clusters: {n_clusters or 'from the data'}"
+        self._model_summary_string = (
+            f"n_factors: {n_factors or 'up to 25'}, n_clusters: {n_clusters or 'from the data'}"
+        )
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
         super()._initialize(*args, **kwargs)
         self.train_params_: dict[str, Any] = {}
         self.pass_history_: pd.DataFrame | None = None
-        self.evidence_: pd.DataFrame | None = None
 
     @matmul_precision("highest")
     def train(
@@ -157,7 +159,8 @@ class SCMNMF(MultiomeModel):
         module = Factorization(dataset.kinds, dataset.is_counts, options.n_neighbors).to(device)
         report = training.train(module, dataset, options, schedule, processes, keep_on_interrupt)
 
-        self.module, self.train_params_, self.evidence_ = module, params, report.evidence
+        self.module, self.train_params_ = module, params
+        self.init_params_["n_factors"] = len(module.loadings)
         self.history_ = {name: column.to_frame() for name, column in pd.DataFrame(report.sweeps).items()}
         self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
         self._projection = None if report.fitted is None else _projection(dataset, *report.fitted)
@@ -235,7 +238,8 @@ class SCMNMF(MultiomeModel):
     @matmul_precision("highest")
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
         preparation = self._preparation_for(dataset)
-        return _projection(dataset, *streaming.embed(self.module, preparation, dataset, Processes(), chunk_size))
+        solved = streaming.embed(self.module, preparation, dataset, Processes(), chunk_size)
+        return _projection(dataset, *solved, self.module.leaves(*solved))
 
     def _preparation_for(self, dataset: Dataset) -> Preparation:
         if not dataset.has_unseen_levels:
@@ -249,9 +253,15 @@ class SCMNMF(MultiomeModel):
         return pd.DataFrame(values.numpy(force=True), index=index, columns=factor_names(values.shape[1]), copy=True)
 
 
-def _projection(dataset: Dataset, scores: Tensor, membership: Tensor) -> Projection:
+def _projection(dataset: Dataset, scores: Tensor, membership: Tensor, leaves: np.ndarray | None) -> Projection:
     """Wrap W and B. A cell's cluster is its largest membership."""
     confidence, clusters = (part.numpy() for part in membership.max(1))
     return Projection(
-        dataset, scores.numpy(), clusters, confidence.clip(max=1), membership.shape[1], membership.numpy()
+        dataset,
+        scores.numpy(),
+        clusters,
+        confidence.clip(max=1),
+        membership.shape[1],
+        membership.numpy(),
+        leaves=leaves,
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from mufacet._cluster.clustering import Clustering
 from mufacet._data.chunk import Chunk, Kind
 from mufacet._fitted import Fitted
 from mufacet._imputation.imputer import Imputer
@@ -14,6 +15,9 @@ from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.projection import Prior, project
 from mufacet._scmnmf.target import Completed, Target
+
+# W and B, cells by factors and by clusters, and each cell's leaf.
+Solution = tuple[Tensor, Tensor, np.ndarray | None]
 
 
 class Factorization(Fitted):
@@ -44,6 +48,7 @@ class Factorization(Fitted):
         self.config: dict[str, Any] = {"kinds": kinds, "is_counts": is_counts, "n_neighbors": n_neighbors}
         self.names, self.n_neighbors = list(kinds), n_neighbors
         self.preparation = Preparation(kinds)
+        self.clusters = Clustering()
         self.imputer = Imputer(kinds, is_counts)
         self._deferred: tuple[Chunk, Tensor, int] | None = None
 
@@ -89,7 +94,18 @@ class Factorization(Fitted):
         """Give cells by some ``features`` of one modality."""
         return self.imputer.estimate(name, preparation.joint, cells, scores.to(self.loadings), features, library_size)
 
-    def reorder_clusters(self, order: Tensor) -> None:
-        """Renumber the clusters, so that the new first is ``order[0]``."""
+    def leaves(self, scores: Tensor, membership: Tensor) -> np.ndarray | None:
+        """Give each cell's leaf within the cluster of its largest membership, if there is a tree."""
+        return self.clusters.leaves_within(scores, membership.argmax(1).numpy()) if self.clusters.has_tree else None
+
+    def numbered(self, scores: Tensor, membership: Tensor) -> Solution:
+        """Order the clusters by their sizes among these cells, whose W and B are on the host."""
+        before, leaves = self.clusters.cluster_of, self.clusters.leaves_within(scores, membership.argmax(1).numpy())
+        self.clusters.renumber(leaves)
+        order = before.new_empty(len(self.profiles))
+        order[self.clusters.cluster_of] = before
         self.profiles = self.profiles[order]
         self.reference_membership = self.reference_membership[:, order].contiguous()
+        membership = membership[:, order.cpu()]
+        self.cluster_sizes = membership.argmax(1).bincount(minlength=len(order)).to(order.device)
+        return scores, membership, leaves

@@ -6,24 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
-import pandas as pd
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import one_hot
 from tqdm.auto import tqdm
 
-from mufacet._cluster.cut import cut
 from mufacet._data.dataset import Dataset
+from mufacet._embedding.sampling import fit_sample
 from mufacet._linalg.kmeans import group_means
 from mufacet._linalg.neighbors import neighbor_graph
 from mufacet._runtime.log import logger
 from mufacet._scmnmf import streaming
 from mufacet._scmnmf.blocks import ScoreBlock
 from mufacet._scmnmf.graph import Graph, choose_anchors
-from mufacet._scmnmf.module import Factorization
+from mufacet._scmnmf.module import Factorization, Solution
 from mufacet._scmnmf.objective import Factors
-from mufacet._scmnmf.options import ObjectiveOptions, SolverOptions, check_rank
+from mufacet._scmnmf.options import ObjectiveOptions, SolverOptions
 from mufacet._scmnmf.processes import Processes
 from mufacet._scmnmf.projection import Prior
 from mufacet._scmnmf.restarts import RIDGE, agreement, consensus, restart
@@ -36,13 +35,12 @@ ANCHOR_SHARE = 0.5
 
 @dataclass
 class Report:
-    """What training leaves beside the module. ``fitted`` is W and B of all cells, unless they were not reached."""
+    """What training leaves beside the module. ``fitted`` is W, B and the leaves of all cells, if they were reached."""
 
     sweeps: list[dict[str, float]] = field(default_factory=list)
     passes: list[dict[str, float]] = field(default_factory=list)
-    evidence: pd.DataFrame | None = None
     interrupted: bool = False
-    fitted: tuple[Tensor, Tensor] | None = None
+    fitted: Solution | None = None
 
 
 def train(
@@ -59,7 +57,6 @@ def train(
     keep = keep and processes.size == 1
     if processes.rank == 0:
         fit = SampleFit(module, dataset, options, schedule)
-        report.evidence = fit.evidence
     is_sampled = dataset.n_cells > schedule.sample_size
     with _interruptible(report, keep):
         if fit:
@@ -76,13 +73,7 @@ def train(
         report.fitted = None
         if not report.interrupted:
             with _interruptible(report, keep):
-                report.fitted = streaming.embed(module, module.preparation, dataset, processes)
-    membership = module.reference_membership.cpu() if report.fitted is None else report.fitted[1]
-    sizes, order = membership.argmax(1).bincount(minlength=membership.shape[1]).sort(descending=True, stable=True)
-    module.cluster_sizes = sizes.to(module.profiles.device)
-    module.reorder_clusters(order.to(module.profiles.device))
-    if report.fitted is not None:
-        report.fitted = report.fitted[0], membership[:, order]
+                report.fitted = module.numbered(*streaming.embed(module, module.preparation, dataset, processes))
     return report
 
 
@@ -105,20 +96,21 @@ class SampleFit:
     ) -> None:
         self.module, self.options, self.schedule = module, options, schedule
         seed = int(options.random_state)
-        self.cells = dataset.sample(schedule.sample_size, seed, module.loadings.device)
+        self.cells = fit_sample(dataset, schedule.sample_size, seed, module.loadings.device)
         self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
         self.target = self.data.target
-        check_rank(options.n_factors, self.target.n_cells, self.target.n_features)
-
-        first_cut = cut(points, options.n_clusters, seed)
-        labels = torch.as_tensor(first_cut.labels, device=points.device).long()
-        neighbors, _ = neighbor_graph(points, min(options.n_neighbors, len(points) - 1), seed)
-        confidence = points.new_tensor(first_cut.confidence)
-        self.graph = Graph(neighbors, choose_anchors(labels, neighbors, confidence, ANCHOR_SHARE))
-        self.evidence, module.reference = first_cut.evidence, points.contiguous()
-
+        self.n_factors = options.rank(self.target.n_cells, self.target.n_features)
         self.runs: list[Tensor] = []
         scores, loadings = self._start()
+
+        points_of_w = scores.T.contiguous()
+        self.leaves, clusters, confidence = module.clusters.fit(points_of_w, options.n_clusters, seed).assign(
+            points_of_w
+        )
+        labels = torch.as_tensor(clusters, device=points.device)
+        neighbors, _ = neighbor_graph(points, min(options.n_neighbors, len(points) - 1), seed)
+        self.graph = Graph(neighbors, choose_anchors(labels, neighbors, points.new_tensor(confidence), ANCHOR_SHARE))
+        module.reference = points.contiguous()
         membership = one_hot(labels).to(scores)
         self.factors = Factors(scores, loadings, membership, group_means(scores.T, labels, membership.shape[1])[0])
         self._set_penalties()
@@ -137,8 +129,8 @@ class SampleFit:
             message = f"SCMNMF was still improving after max_iter={schedule.max_iter} sweeps. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=5)
 
-    def finish(self) -> tuple[Tensor, Tensor]:
-        """Order the factors, and give the sample's W and B as projecting it would."""
+    def finish(self) -> Solution:
+        """Order the factors, and give the sample's W, B and leaves as projecting it would."""
         module, prior = self.module, Prior.certain(self.module.reference_membership)
         explained = variance_explained(self.target, module.project(self.target, prior).scores, module.loadings)
         order = explained.sum(1).argsort(descending=True, stable=True)
@@ -152,15 +144,17 @@ class SampleFit:
         if n_unused := int((scores.amax(0) == 0).sum()):
             logger.warning("No cell uses %d of the factors. Lower n_factors or the sparsities.", n_unused)
         module.defer_readouts(self.cells, scores, int(self.options.random_state))
-        return scores.cpu(), factors.membership.cpu()
+        # The factors have moved since the tree was grown on them.
+        module.clusters.refit(scores, self.leaves, int(self.options.random_state))
+        return module.numbered(scores.cpu(), factors.membership.cpu())
 
     def _start(self) -> tuple[Tensor, Tensor]:
         target, options, schedule = self.target, self.options, self.schedule
         if schedule.n_restarts == 1:
-            return start_factors(self.data, options.n_factors)
+            return start_factors(self.data, self.n_factors)
         for number in tqdm(range(schedule.n_restarts), "Restarts", disable=not schedule.progress_bar, leave=False):
             run = restart(
-                target, options.n_factors, options.random_state, number, tol=schedule.tol, max_iter=schedule.max_iter
+                target, self.n_factors, options.random_state, number, tol=schedule.tol, max_iter=schedule.max_iter
             )
             self.runs.append(run.loadings)
         loadings = consensus(self.runs)

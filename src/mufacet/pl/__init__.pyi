@@ -14,3 +14,4 @@ from ._peak_links import peak_links as peak_links
 from ._rank_selection import rank_selection as rank_selection
 from ._sankey import sankey as sankey
 from ._survival import survival as survival
+from ._tree import tree as tree

@@ -8,6 +8,7 @@ from ._informative_features import informative_features as informative_features
 from ._interaction_modules import interaction_modules as interaction_modules
 from ._link_peaks import link_peaks as link_peaks
 from ._markers import markers as markers
+from ._recut import recut as recut
 from ._scmcs import scmcs as scmcs
 from ._scmnmf import scmnmf as scmnmf
 from ._select_rank import select_rank as select_rank

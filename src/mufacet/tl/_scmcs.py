@@ -9,6 +9,7 @@ from mufacet._model.base import check_model
 from mufacet._model.options import check_applicable, defaults_of
 from mufacet._model.results import write_model_results
 from mufacet._model.seed import DEFAULT_SEED
+from mufacet._results.records import Field
 from mufacet._results.writer import Writer
 from mufacet._scmcs.model import SCMCS
 from mufacet._scmcs.trainer import check_trainer_options
@@ -42,7 +43,7 @@ def scmcs(
     mdata
         A MuData or AnnData with raw counts of one to three of RNA, ATAC and protein.
     n_clusters
-        The number of clusters. By default it is chosen by their stability.
+        The number of clusters. By default as many as the real splits of the tree give; :func:`recut` gives others.
     model
         A trained model, which maps these cells. Nothing is trained, so a training option that differs from both its
         default and the model's value is an error.
@@ -69,9 +70,11 @@ def scmcs(
         The co-embedding.
     ``obs["scmcs"]``, ``obs["scmcs_confidence"]``
         Each cell's cluster, ``"0"`` the largest, and its probability.
+    ``obs["scmcs_leaf"]``
+        Each cell's leaf in the tree of clusters, which :func:`recut` reads.
     ``uns["scmcs"]``
         ``params``, ``n_clusters``, ``set_aside``, ``history`` and ``modality_weights``; where they apply,
-        ``n_clusters_evidence`` and a query's ``coverage``.
+        ``tree`` and a query's ``coverage``.
 
     With ``model``, the facets of its training data are written too.
 
@@ -85,6 +88,7 @@ def scmcs(
     """
     writer = Writer(mdata, "tl.scmcs", key_added)
     writer.claim_clustering(key_added)
+    writer.claim(Field("obs", _keys.leaf(key_added)))
     defaults = defaults_of(scmcs, SCMCS.__init__, SCMCS.train)
     check_trainer_options("tl.scmcs", options, defaults)
     setup: dict[str, Any] = {
@@ -109,5 +113,5 @@ def scmcs(
             check_model(model, SCMCS)
             check_applicable(model, {**setup, **network, "max_epochs": max_epochs, **options}, defaults)
             dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
-        write_model_results(writer, model, model.project(dataset), mapped=mapped, n_clusters_evidence=model.evidence_)
+        write_model_results(writer, model, model.project(dataset), mapped=mapped)
     return model

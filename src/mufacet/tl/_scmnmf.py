@@ -19,7 +19,7 @@ def scmnmf(
     mdata: Data,
     *,
     n_clusters: int | None = None,
-    n_factors: int = 25,
+    n_factors: int | None = None,
     model: SCMNMF | None = None,
     modalities: Modalities = None,
     layer: Layer = None,
@@ -53,9 +53,10 @@ def scmnmf(
     mdata
         A MuData or AnnData of counts or non-negative normalised values, in any number of modalities.
     n_clusters
-        The number of clusters. By default it is chosen from the data.
+        The number of clusters. By default as many as the real splits of the tree give; :func:`recut` gives others.
     n_factors
-        The number of factors; :func:`~mufacet.tl.select_rank` helps to choose it.
+        The number of factors: by default 25, or as many as there are features or cells if those are fewer.
+        :func:`~mufacet.tl.select_rank` helps to choose it.
     model
         A trained model, onto whose fixed loadings these cells are projected. Nothing is trained, so a setting
         of the objective or of training that differs from both its default and the model's value is an error.
@@ -83,12 +84,14 @@ def scmnmf(
         B, cells by clusters; each row sums to one.
     ``obs["scmnmf"]``, ``obs["scmnmf_confidence"]``
         The cluster of each cell's largest membership, and that membership.
+    ``obs["scmnmf_leaf"]``
+        Each cell's leaf in the tree of clusters, which :func:`recut` reads.
     ``mdata[modality].varm["scmnmf"]``
         H transposed, features by factors; zero for features that were not selected.
     ``uns["scmnmf"]``
         ``params``, ``n_clusters``, ``set_aside``, ``history``, ``modality_weights``, ``variance_explained``,
         ``cluster_profiles`` (F) and ``cluster_sizes`` (in the training data); where they apply,
-        ``n_clusters_evidence``, ``factor_stability``, ``pass_history`` and a query's ``coverage``.
+        ``tree``, ``factor_stability``, ``pass_history`` and a query's ``coverage``.
 
     Examples
     --------
@@ -144,7 +147,6 @@ def scmnmf(
             "variance_explained": model.variance_explained,
             "cluster_profiles": model.cluster_profiles,
             "cluster_sizes": model.module.cluster_sizes.numpy(force=True),
-            "n_clusters_evidence": model.evidence_,
             "factor_stability": None if stability is None else stability.to_numpy(),
             "pass_history": model.pass_history_,
         }

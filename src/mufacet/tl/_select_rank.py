@@ -12,7 +12,7 @@ from mufacet._model.weights import modality_shares
 from mufacet._results.writer import Writer
 from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._runtime.log import logger
-from mufacet._scmnmf.options import check_rank
+from mufacet._scmnmf.options import MAX_RESTARTS, check_rank
 from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.rank import compare_ranks
 
@@ -84,7 +84,7 @@ def select_rank(
         raise ValueError("`ranks` must list the numbers of factors to try, as in ranks=[5, 10, 20].")
     for rank in ranks or ():
         check_count("Each of ranks", rank)
-    check_count("n_restarts", n_restarts, 2)
+    check_count("n_restarts", n_restarts, 2, MAX_RESTARTS)
     check_count("sample_size", sample_size, 2)
     check_count("max_iter", max_iter)
     check_count("random_state", random_state, 0)
