@@ -28,6 +28,11 @@ def membership(key: str) -> str:
     return f"{key}_membership"
 
 
+def modality_weights(key: str) -> str:
+    """Name the ``obsm`` entry that holds each cell's weight of each modality."""
+    return f"{key}_modality_weights"
+
+
 def facet(key: str, number: int) -> str:
     """Name a facet's ``obs`` column; numbers start at 1."""
     return f"{key}_{number}"

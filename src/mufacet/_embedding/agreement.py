@@ -1,11 +1,14 @@
 """What modalities say about one another, in the cells that have both."""
 
 import warnings
+from collections.abc import Mapping
 from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from mufacet._runtime.log import listing
 
 MIN_CELLS = 100
 # Leading components that predict, and those that must be predictable if two modalities are of the same cells.
@@ -16,6 +19,7 @@ CLEAR_SIGNAL = 0.8
 # A modality is filled in from this many cells that have it, or from one for every ten that lack it.
 ENOUGH_DONORS = 200
 MAX_LACKING_PER_DONOR = 10
+NEXT_TO_NO_WEIGHT = 0.02
 
 
 def predictable_share(scores: Tensor, others: Tensor) -> Tensor:
@@ -40,6 +44,19 @@ def warn_if_unrelated(
                 f"{names[first]!r} and {names[second]!r} each have clear structure, but share none. Check that each "
                 "matrix's rows belong to its barcodes.",
                 stacklevel=2,
+            )
+
+
+def warn_of_idle_modalities(weights: Mapping[str, float]) -> None:
+    """Warn of modalities whose learned weight is so small that the result is not a joint one."""
+    used = [name for name, weight in weights.items() if weight >= NEXT_TO_NO_WEIGHT]
+    for name, weight in weights.items():
+        if name not in used:
+            warnings.warn(
+                f"{name!r} has next to no weight ({weight:.1%}), because it shows little structure beyond noise. The "
+                f"result rests on {listing(used)} alone; do not report it as one that draws on {name!r}. Check its "
+                "depth and its features, or set the weights with `modality_weights=`.",
+                stacklevel=3,
             )
 
 

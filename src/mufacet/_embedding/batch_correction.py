@@ -1,10 +1,12 @@
-"""Batch and covariate effects on an embedding: a shift for all cells, and a further one near each anchor.
+"""Covariates, and what alignment leaves of batches: a shift for all cells, and a further one near each anchor.
 
 Effects are estimated between cells near the same anchor, so batches that differ in their mix of cell types, or
-hold a type of their own, are not forced together. docs/batches.md describes the method.
+hold a type of their own, are not forced together. As in Harmony (Korsunsky et al. 2019), the weights of the anchors
+and ridge regressions alternate. docs/batches.md describes the method.
 """
 
 import math
+from collections.abc import Iterable
 from copy import deepcopy
 from typing import Self
 
@@ -16,10 +18,9 @@ from mufacet._fitted import Fitted
 from mufacet._linalg.kmeans import group_means, kmeans
 
 MAX_ANCHORS = 32
-# A cell's weight on an anchor is exp(-d^2 / reach), with d in standard deviations of the cells round an anchor.
-# A short reach finds the shared shift, a long one bridges types that respond more than the rest, a short one polishes.
-REACHES = (4.0, 20.0, 20.0, 4.0)
-STEPS_PER_REACH = 3
+# A cell's weight on an anchor is exp(-d^2 / REACH), with d in standard deviations of the cells round an anchor.
+REACH = 4.0
+N_STEPS = 3
 # The ridge penalty, as a number of cells that show no effect.
 PRIOR_CELLS = 1.0
 MIN_ISOTROPY = 0.1
@@ -41,35 +42,45 @@ class BatchCorrection(Fitted):
     def __init__(self) -> None:
         super().__init__("n_levels", "shifts", "local_shifts", "anchors", "metric", "center", "spread")
 
-    def fit(self, points: Tensor, groups: Tensor, n_levels: tuple[int, ...], covariates: Tensor, seed: int) -> Self:
-        """Learn the effects of ``groups`` (level codes below ``n_levels``) and of standardised ``covariates``."""
-        self.n_levels = groups.new_tensor(n_levels)
-        design = DesignMatrix(groups, list(n_levels), covariates)
-        if not design.n_columns:
-            return self
-        self.center = points.mean(0)
-        points, gram = points - self.center, design.gram()
-        differences = _ridge(gram, design.transposed_times(points))
-        self.spread = _covariance(points - design.times(differences))
-        shared = design.times(_beyond_composition(differences, self.spread))
-        local = torch.zeros_like(points)
+    def fit(
+        self,
+        points: Tensor,
+        groups: Tensor,
+        n_levels: tuple[int, ...],
+        covariates: Tensor,
+        seed: int,
+        aligned: Iterable[tuple[int, int]] = (),
+    ) -> Self:
+        """Learn the effects of ``groups`` (level codes below ``n_levels``) and of standardised ``covariates``.
+
+        ``aligned`` lists the covariates and levels whose large effects are gone already. The anchors are learned even
+        with nothing to remove, because a query may have batches.
+        """
+        self.n_levels, self.center = groups.new_tensor(n_levels), points.mean(0)
+        design, points = DesignMatrix(groups, list(n_levels), covariates), points - self.center
+        shared, self.spread = torch.zeros_like(points), _covariance(points)
+        if design.n_columns:
+            gram = design.gram()
+            differences = _ridge(gram, design.transposed_times(points))
+            self.spread = _covariance(points - design.times(differences))
+            differences[[covariates.shape[1] + sum(n_levels[:covariate]) + level for covariate, level in aligned]] = 0
+            shared = design.times(beyond_composition(differences, self.spread))
 
         n_anchors = min(MAX_ANCHORS, math.isqrt(len(points)))
         _, labels = kmeans(points - shared, n_anchors, seed=seed, n_iter=5)
-        for number, reach in enumerate(REACHES):
-            corrected = points - shared - local
-            noise = corrected - group_means(corrected, labels, n_anchors)[0][labels]
-            self.metric = _metric(noise, shared, local)
-            _, labels = kmeans(corrected @ self.metric, n_anchors, seed=seed + number, n_iter=5)
-            means, sizes = group_means(corrected, labels, n_anchors)
-            self.anchors = means[sizes > 0]
-            for _ in range(STEPS_PER_REACH):
-                weights = self._anchor_weights(points - shared - local, reach)
-                self.shifts = _shared_shifts(points, design, gram, weights)
-                shared = design.times(self.shifts)
-                self.anchors = _weighted_means(points - shared, weights)
-                self.local_shifts = _local_shifts(points - shared, design, weights, self.anchors)
-                local = _local_offsets(design, weights, self.local_shifts)
+        corrected = points - shared
+        self.metric = _metric(corrected - group_means(corrected, labels, n_anchors)[0][labels], shared)
+        if design.n_columns:
+            _, labels = kmeans(corrected @ self.metric, n_anchors, seed=seed, n_iter=5)
+        means, sizes = group_means(corrected, labels, n_anchors)
+        self.anchors = means[sizes > 0]
+        for _ in range(N_STEPS if design.n_columns else 0):
+            weights = self._anchor_weights(corrected)
+            self.shifts = _shared_shifts(points, design, gram, weights)
+            corrected = points - design.times(self.shifts)
+            self.anchors = _weighted_means(corrected, weights)
+            self.local_shifts = _local_shifts(corrected, design, weights, self.anchors)
+            corrected -= _local_offsets(design, weights, self.local_shifts)
         return self
 
     def offsets(self, points: Tensor, groups: Tensor, covariates: Tensor) -> Tensor:
@@ -78,31 +89,34 @@ class BatchCorrection(Fitted):
             return torch.zeros_like(points)
         design = DesignMatrix(groups, self.n_levels.tolist(), covariates)
         offsets = shared = design.times(self.shifts)
-        for _ in range(STEPS_PER_REACH):
-            weights = self._anchor_weights(points - self.center - offsets, REACHES[-1])
+        for _ in range(N_STEPS):
+            weights = self._anchor_weights(points - self.center - offsets)
             offsets = shared + _local_offsets(design, weights, self.local_shifts)
         return offsets
 
     def adapted(self, points: Tensor, groups: Tensor, n_levels: tuple[int, ...], covariates: Tensor) -> Self:
         """Give a copy that also knows the levels past its own, learned against the unchanged reference."""
-        copy, known = deepcopy(self), self.n_levels.tolist()
-        if list(n_levels) == known:
+        copy, known = deepcopy(self), self.n_seen(len(n_levels))
+        if list(n_levels) == known or not len(self.anchors):
             return copy
         unseen = [level >= n_known for n, n_known in zip(n_levels, known) for level in range(n)]
         is_new = torch.tensor([False] * covariates.shape[1] + unseen, device=points.device)
         copy.n_levels = groups.new_tensor(n_levels)
-        copy.shifts = points.new_zeros(len(is_new), *self.shifts.shape[1:])
-        copy.local_shifts = points.new_zeros(len(is_new), *self.local_shifts.shape[1:])
-        copy.shifts[~is_new], copy.local_shifts[~is_new] = self.shifts, self.local_shifts
+        copy.shifts = points.new_zeros(len(is_new), points.shape[1])
+        copy.local_shifts = points.new_zeros(len(is_new), *self.anchors.shape)
+        if len(self.shifts):
+            copy.shifts[~is_new], copy.local_shifts[~is_new] = self.shifts, self.local_shifts
 
-        rows = (groups >= self.n_levels).any(1)
+        rows = (groups >= groups.new_tensor(known)).any(1)
+        if not rows.any():
+            return copy
         design = DesignMatrix(groups[rows], list(n_levels), covariates[rows])
         new = design.weighted(is_new[design.columns])
         points = points[rows] - self.center - design.times(copy.shifts)
-        shifts = _beyond_composition(_ridge(new.gram(), new.transposed_times(points)), self.spread)
+        shifts = beyond_composition(_ridge(new.gram(), new.transposed_times(points)), self.spread)
         corrected = points - new.times(shifts)
-        for number in range(len(REACHES) * STEPS_PER_REACH):
-            weights = self._anchor_weights(corrected, REACHES[-1])
+        for number in range(4 * N_STEPS):
+            weights = self._anchor_weights(corrected)
             expected = weights @ self.anchors
             trust = _familiarity(((corrected - expected) @ self.metric).square().sum(1, keepdim=True), new)
             trusted = new.weighted(trust.sqrt())
@@ -110,15 +124,19 @@ class BatchCorrection(Fitted):
             shifts = _ridge(trusted.gram(), trusted.transposed_times(trust.sqrt() * (remainder - expected)))
             corrected = remainder - new.times(shifts)
             local_shifts = _local_shifts(corrected, new, trust * weights, self.anchors)
-            if number >= 2 * STEPS_PER_REACH:
+            if number >= 2 * N_STEPS:
                 corrected -= _local_offsets(new, weights, local_shifts)
         copy.shifts += shifts
         copy.local_shifts += local_shifts
         return copy
 
-    def _anchor_weights(self, corrected: Tensor, reach: float) -> Tensor:
+    def n_seen(self, n_covariates: int) -> list[int]:
+        """Give the number of known levels of each covariate. A query may have covariates that the reference lacked."""
+        return (self.n_levels.tolist() + [0] * n_covariates)[:n_covariates]
+
+    def _anchor_weights(self, corrected: Tensor) -> Tensor:
         anchors = self.anchors @ self.metric
-        closeness = torch.addmm(-anchors.square().sum(1), corrected, self.metric @ anchors.T, alpha=2) / reach
+        closeness = torch.addmm(-anchors.square().sum(1), corrected, self.metric @ anchors.T, alpha=2) / REACH
         # Without the floor, far anchors' weights are subnormal numbers, which slow a CPU many times over.
         return (closeness - closeness.amax(1, keepdim=True)).clamp_min(-30).softmax(1)
 
@@ -134,7 +152,7 @@ def _ridge(gram: Tensor, moments: Tensor) -> Tensor:
     return torch.linalg.solve(system, moments.cpu().double()).to(moments.dtype).to(moments.device)
 
 
-def _beyond_composition(differences: Tensor, spread: Tensor) -> Tensor:
+def beyond_composition(differences: Tensor, spread: Tensor) -> Tensor:
     """Keep the part of each difference in means that another mix of cell types would not explain.
 
     A change of mix moves a mean along the axes on which cells vary within batches; a batch effect moves it any way.
@@ -144,10 +162,10 @@ def _beyond_composition(differences: Tensor, spread: Tensor) -> Tensor:
     return (differences @ axes * effect / (effect + variances.clamp_min(1e-30))) @ axes.T
 
 
-def _metric(noise: Tensor, shared: Tensor, local: Tensor) -> Tensor:
+def _metric(noise: Tensor, shared: Tensor) -> Tensor:
     """Whiten the scatter round the anchors, and discount the directions in which batches are known to differ."""
     n_cells, n_dimensions = noise.shape
-    within, effects = _covariance(noise).cpu().double(), (_covariance(shared) + _covariance(local)).cpu().double()
+    within, effects = _covariance(noise).cpu().double(), _covariance(shared).cpu().double()
     isotropy = max(MIN_ISOTROPY, n_dimensions / (n_cells + n_dimensions))
     floor = isotropy * within.diagonal().mean() + 1e-5 * effects.trace() + 1e-30
     covariance = (1 - isotropy) * within + effects + floor * torch.eye(n_dimensions)

@@ -2,50 +2,75 @@
 
 from copy import deepcopy
 from itertools import permutations
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mufacet._data.chunk import Chunk, Kind
-from mufacet._embedding.agreement import N_PREDICTORS, check_donors, predictable_share, warn_if_unrelated
+from mufacet._embedding.agreement import (
+    N_PREDICTORS,
+    check_donors,
+    predictable_share,
+    warn_if_unrelated,
+    warn_of_idle_modalities,
+)
+from mufacet._embedding.alignment import Alignment
 from mufacet._embedding.batch_correction import BatchCorrection
+from mufacet._embedding.cell_weights import CellWeights, Measurement, as_weights
+from mufacet._embedding.filling import choose_donors, fill
 from mufacet._embedding.pca import PCA
+from mufacet._embedding.registration import Doubt
+from mufacet._embedding.sample_quality import SampleQuality
 from mufacet._fitted import Fitted
-from mufacet._linalg.neighbors import nearest_neighbors
 from mufacet._linalg.sparse import SparseMatrix
 
-N_DONORS = 4_096
-N_NEIGHBORS = 10
 SMALL_PANEL = 12
-RELIABILITY_FLOOR = 0.05
+# The test of signal misses weak components where features differ in noise, so every component keeps some weight.
+RELIABILITY_FLOOR = 0.2
 # An antibody panel is chosen to tell types apart, so it packs them into few components.
 WORTH = {"adt": 4}
 
 
 def component_weights(pca: PCA, kind: Kind, share: float | None = None) -> Tensor:
     """Give the variance that each of a modality's components gets in the joint space, up to a common factor."""
-    reliability = pca.reliability.clamp_min(RELIABILITY_FLOOR)
-    within = (pca.variances / pca.noise).sqrt() * reliability
+    within = (pca.variances / pca.noise).sqrt() * pca.reliability.clamp_min(RELIABILITY_FLOOR)
     if share is None:
-        share = float(reliability.pow(4).sum()) * WORTH.get(kind, 1)
+        share = float(pca.reliability.clamp_min(RELIABILITY_FLOOR / 4).pow(4).sum()) * WORTH.get(kind, 1)
     return within / within.sum() * share
 
 
+class Placement(NamedTuple):
+    """Where cells lie in the joint space, as cells by dimensions, and their ``weights`` as cells by modalities.
+
+    ``corrected`` is ``points`` before the weights by cell, and with no scatter where a modality was filled in. Adding
+    ``offsets`` to it gives the scores as they were measured.
+    """
+
+    points: Tensor
+    offsets: Tensor
+    weights: Tensor
+    corrected: Tensor
+
+
 class JointSpace(Fitted):
-    """The linear joint embedding that both models start from."""
+    """The joint embedding that both models start from."""
 
     weights: Tensor
     donors: Tensor
     donor_measured: Tensor
+    donor_scatter: Tensor
 
     def __init__(self, kinds: dict[str, Kind]) -> None:
-        super().__init__("weights", "donors", "donor_measured")
+        super().__init__("weights", "donors", "donor_measured", "donor_scatter")
         self.names = list(kinds)
         # A list, because torch restricts the names in a ModuleDict and users' names are free text.
         self.parts = nn.ModuleList(PCA() for _ in kinds)
+        self.samples = SampleQuality()
+        self.alignment = Alignment()
         self.correction = BatchCorrection()
+        self.cell_weights = CellWeights()
 
     @property
     def pcas(self) -> dict[str, PCA]:
@@ -68,60 +93,149 @@ class JointSpace(Fitted):
         return dict(zip(self.names, shares, strict=True))
 
     def fit_transform(self, cells: Chunk, seed: int, shares: dict[str, float] | None = None) -> Tensor:
-        """Learn the components, weights and batch effects, and give the cells' positions.
+        """Learn the components, weights and batch effects, and give the cells' positions."""
+        return self.fit_placement(self.fit_scores(cells, seed), cells, seed, shares).points
 
-        ``shares`` sets every modality's weight, in place of the learned ones.
-        """
-        points = self.fit_uncorrected(cells, seed, shares, {})
-        return points - self.offsets(points, cells)
+    def transform(self, cells: Chunk) -> Tensor:
+        """Give the cells' positions; each depends on that cell and its covariates alone."""
+        return self.place(self.scores(cells), cells).points
 
-    def fit_uncorrected(
-        self, cells: Chunk, seed: int, shares: dict[str, float] | None, normalized: dict[str, SparseMatrix]
-    ) -> Tensor:
-        """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them.
-
-        ``normalized`` holds the values of the modalities whose normalisers have been fitted already.
-        """
-        measured = self._measured(cells)
+    def fit_scores(self, cells: Chunk, seed: int, normalized: dict[str, SparseMatrix] | None = None) -> list[Tensor]:
+        """Learn the components. ``normalized`` holds the values of modalities whose normalisers are fitted already."""
+        measured, values = self._measured(cells), normalized or {}
         check_donors(self.names, measured)
-        scores = [pca.fit_transform(cells.counts[name], seed, normalized.get(name)) for name, pca in self.pcas.items()]
+        scores = [pca.fit_transform(cells.counts[name], seed, values.get(name)) for name, pca in self.pcas.items()]
         self._vouch_for_small_panels(scores, measured)
         warn_if_unrelated(self.names, scores, [part.reliability for part in self.pcas.values()], measured)
+        return scores
+
+    def scores(self, cells: Chunk, normalized: dict[str, SparseMatrix] | None = None) -> list[Tensor]:
+        """Give each modality's scores (cells by components, of unit variance), which are zero where it is absent."""
+        return [
+            pca.transform(cells.counts[name], (normalized or {}).get(name))
+            if name in cells.counts
+            else self.weights.new_zeros(len(cells), width)
+            for (name, pca), width in zip(self.pcas.items(), self.widths, strict=True)
+        ]
+
+    def fit_placement(
+        self, scores: list[Tensor], cells: Chunk, seed: int, shares: dict[str, float] | None = None
+    ) -> Placement:
+        """Learn all that follows the components, and place the cells.
+
+        ``shares`` sets every modality's weight in place of the learned ones, and then none is set aside in any batch.
+        """
         variances = torch.cat(
             [
-                component_weights(pca, cells.counts[name].kind, shares[name] if shares else None)
+                component_weights(pca, cells.counts[name].kind, shares and shares[name])
                 for name, pca in self.pcas.items()
             ]
         )
         self.weights = (variances / variances.sum()).sqrt()
-        points = torch.cat(scores, dim=1) * self.weights
-        if len(self.names) > 1:
-            order = np.random.default_rng(seed).permutation(len(cells))
-            patterns = measured[order] @ 2.0 ** np.arange(len(self.names))
-            rows = np.concatenate([order[patterns == pattern][:N_DONORS] for pattern in np.unique(patterns)])
-            self.donors, self.donor_measured = points[rows], torch.as_tensor(measured[rows], device=points.device)
-        points = self._filled(points, measured)
-        groups, covariates = self._design(cells)
-        self.correction.fit(points, groups, cells.n_levels, covariates, seed)
-        return points
+        if shares is None:
+            warn_of_idle_modalities(self.modality_weights())
+        raw, blocks, (groups, covariates) = torch.cat(scores, dim=1) * self.weights, self._blocks, self._design(cells)
+        several, depths = len(self.names) > 1, self._log_depths(cells)
+        if several:
+            noise, measured = self.weights.square() * (1 - self.reliability), self._tensor(self._measured(cells))
+            self.samples.fit(raw, blocks, noise, measured, depths, _batch(groups), judge=shares is None)
+        usable = self._measurement(cells, depths)
+        known = usable.measured.float() @ blocks.T
+        aligned = self.alignment.fit_transform(raw * known, known, blocks, groups, seed)
+        if several:
+            rows = choose_donors(usable.measured.numpy(force=True), seed)
+            self.donors, self.donor_measured = aligned[rows], usable.measured[rows]
+        filled, lenders = self._fill(aligned, usable)
+        self.correction.fit(filled, groups, cells.n_levels, covariates, seed, self.alignment.levels)
+        corrected = filled - self.correction.offsets(filled, groups, covariates)
+        if several:
+            self.cell_weights.fit(corrected, blocks, usable, seed)
+            donors = Measurement(*(part[rows] for part in usable))
+            points, _, expected = self.cell_weights.transform(corrected[rows], self._shares, donors)
+            self.donor_scatter = points - expected
+        return self._weighted(raw, filled, corrected, lenders, cells, usable)
 
-    def transform(self, cells: Chunk) -> Tensor:
-        """Give the cells' positions; each depends on that cell alone."""
-        points = self.uncorrected(cells, {})
-        return points - self.offsets(points, cells)
+    def place(self, scores: list[Tensor], cells: Chunk) -> Placement:
+        """Place cells that have these scores; each depends on that cell and its covariates alone."""
+        raw, (groups, covariates) = torch.cat(scores, dim=1) * self.weights, self._design(cells)
+        usable = self._measurement(cells, self._log_depths(cells))
+        known = usable.measured.float() @ self._blocks.T
+        filled, lenders = self._fill(self.alignment.transform(raw * known, known, groups), usable)
+        corrected = filled - self.correction.offsets(filled, groups, covariates)
+        return self._weighted(raw, filled, corrected, lenders, cells, usable)
+
+    def adapted(self, cells: Chunk, scores: list[Tensor] | None = None) -> Self:
+        """Give a copy that has also learned these cells' unseen batches, against the unchanged reference.
+
+        If the reference had no batches, all the levels of ``cells`` are unseen.
+        """
+        if not cells.n_levels:
+            return self
+        raw, (groups, covariates) = torch.cat(scores or self.scores(cells), dim=1) * self.weights, self._design(cells)
+        copy, n_seen, depths = deepcopy(self), self.correction.n_seen(len(cells.n_levels)), self._log_depths(cells)
+        copy.samples = self.samples.adapted(raw, self._tensor(self._measured(cells)), depths, _batch(groups), n_seen[0])
+        usable = copy._measurement(cells, depths)
+        known = usable.measured.float() @ self._blocks.T
+        copy.alignment = self.alignment.adapted(raw * known, known, groups, n_seen)
+        filled, _ = self._fill(copy.alignment.transform(raw * known, known, groups), usable)
+        free = torch.ones_like(groups[:, 0], dtype=torch.bool)
+        for (covariate, level), doubt in copy.alignment.levels.items():
+            if doubt == Doubt.HELD:
+                free &= groups[:, covariate] != level
+        copy.correction = self.correction.adapted(filled[free], groups[free], cells.n_levels, covariates[free])
+        return copy
+
+    def fit_uncorrected(
+        self, cells: Chunk, seed: int, shares: dict[str, float] | None, normalized: dict[str, SparseMatrix]
+    ) -> Tensor:
+        """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them."""
+        placed = self.fit_placement(self.fit_scores(cells, seed, normalized), cells, seed, shares)
+        return placed.corrected + placed.offsets
+
+    def uncorrected(self, cells: Chunk, normalized: dict[str, SparseMatrix]) -> Tensor:
+        """Give the cells' positions with the batch effects still in them."""
+        placed = self.place(self.scores(cells, normalized), cells)
+        return placed.corrected + placed.offsets
 
     def offsets(self, points: Tensor, cells: Chunk) -> Tensor:
         """Give the part of the uncorrected positions that is due to batches and covariates."""
-        return self.correction.offsets(points, *self._design(cells))
+        return self.place(list((points / self.weights.clamp_min(1e-30)).split(self.widths, dim=1)), cells).offsets
 
-    def adapted(self, cells: Chunk) -> Self:
-        """Give a copy that has also learned the effects of these cells' unseen batches."""
-        if not cells.n_levels:
-            return self
-        groups, covariates = self._design(cells)
-        copy = deepcopy(self)
-        copy.correction = self.correction.adapted(self.uncorrected(cells, {}), groups, cells.n_levels, covariates)
-        return copy
+    def _weighted(
+        self, raw: Tensor, filled: Tensor, corrected: Tensor, lenders: Tensor, cells: Chunk, usable: Measurement
+    ) -> Placement:
+        """Weight the corrected points by cell, and gather the result."""
+        observed = self._tensor(self._measured(cells)).float() @ self._blocks.T
+        offsets = torch.lerp(filled, raw, observed) - corrected
+        if not len(self.donor_scatter):
+            return Placement(corrected, offsets, as_weights(self._shares, usable.measured), corrected)
+        points, weights, _ = self.cell_weights.transform(corrected, self._shares, usable)
+        # A mean of donors is less noisy than a measurement, and such cells would be one another's neighbours. So each
+        # borrows the scatter of one donor round its state.
+        parts = zip(self.donor_scatter.split(self.widths, dim=1), lenders.T, strict=True)
+        borrowed = torch.cat([scatter[lender] * (lender >= 0)[:, None] for scatter, lender in parts], dim=1)
+        return Placement(points + borrowed, offsets, weights, corrected)
+
+    def _fill(self, points: Tensor, usable: Measurement) -> tuple[Tensor, Tensor]:
+        measured, donor_measured = usable.measured.numpy(force=True), self.donor_measured.numpy(force=True)
+        return fill(points, measured, self.widths, self.donors, donor_measured)
+
+    def _measurement(self, cells: Chunk, log_depths: Tensor) -> Measurement:
+        """Say what can be used of each cell: a modality that failed in its batch is left out, if it has another."""
+        measured = self._tensor(self._measured(cells))
+        if not len(self.samples.trust):
+            return Measurement(measured, log_depths, torch.ones_like(log_depths))
+        trust, usual = self.samples.of(_batch(self._design(cells)[0]))
+        sound = measured & (trust > 0)
+        return Measurement(torch.where(sound.any(1, keepdim=True), sound, measured), log_depths - usual, trust)
+
+    def _log_depths(self, cells: Chunk) -> Tensor:
+        """Give cells by modalities. Depth only compares modalities, and says nothing of values that are not counts."""
+        depths = np.ones((len(cells), len(self.names)), np.float32)
+        for column, (name, pca) in enumerate(self.pcas.items()):
+            if len(self.names) > 1 and name in cells.counts and not cells.counts[name].normalized:
+                depths[:, column] = pca.normalizer.depth(cells.counts[name])
+        return self._tensor(np.log(np.maximum(depths, 1)))
 
     def _vouch_for_small_panels(self, scores: list[Tensor], measured: np.ndarray) -> None:
         """Count as signal what another modality predicts: a few markers of different types look like noise alone."""
@@ -132,47 +246,26 @@ class JointSpace(Fitted):
                 shared = predictable_share(scores[own][both], scores[other][both]).to(pca.reliability)
                 pca.reliability = pca.reliability.maximum(shared)
 
+    @property
+    def _blocks(self) -> Tensor:
+        """Dimensions by modalities, with 1 in each modality's columns."""
+        return self._tensor(np.repeat(np.eye(len(self.names), dtype=np.float32), self.widths, axis=0))
+
+    @property
+    def _shares(self) -> Tensor:
+        return self.weights.square() @ self._blocks
+
     def _design(self, cells: Chunk) -> tuple[Tensor, Tensor]:
-        device = self.weights.device
-        return torch.as_tensor(cells.groups, device=device), torch.as_tensor(cells.covariates, device=device)
+        return self._tensor(cells.groups), self._tensor(cells.covariates)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.weights.device)
 
     def _measured(self, cells: Chunk) -> np.ndarray:
         absent = np.zeros(len(cells), dtype=bool)
         return np.column_stack([cells.counts[name].measured if name in cells.counts else absent for name in self.names])
 
-    def uncorrected(self, cells: Chunk, normalized: dict[str, SparseMatrix]) -> Tensor:
-        """Give the cells' positions with the batch effects still in them, using the ``normalized`` values at hand."""
-        scores = [
-            pca.transform(cells.counts[name], normalized.get(name))
-            if name in cells.counts
-            else self.weights.new_zeros(len(cells), width)
-            for (name, pca), width in zip(self.pcas.items(), self.widths, strict=True)
-        ]
-        return self._filled(torch.cat(scores, dim=1) * self.weights, self._measured(cells))
 
-    def _filled(self, points: Tensor, measured: np.ndarray) -> Tensor:
-        """Give a cell that lacks a modality the mean of its nearest donors, found in the modalities that they share."""
-        incomplete = measured.any(1) & ~measured.all(1)
-        owner = np.repeat(np.arange(len(self.names)), self.widths)
-        donor_measured = self.donor_measured.numpy(force=True)
-        for pattern in np.unique(measured[incomplete], axis=0):
-            rows = np.flatnonzero((measured == pattern).all(1))
-            own, known = points[rows], pattern.copy()
-            # A modality filled in one round can bridge to another in the next.
-            for target in np.tile(np.flatnonzero(~pattern), len(pattern) - 1):
-                if known[target]:
-                    continue
-                shared = _best_bridge(donor_measured, target, known)
-                if shared.any():
-                    donors = self.donors[donor_measured[:, target] & donor_measured[:, shared].all(1)]
-                    nearest, _ = nearest_neighbors(own[:, shared[owner]], donors[:, shared[owner]], N_NEIGHBORS)
-                    own[:, owner == target] = donors[:, owner == target][nearest].mean(1)
-                    known[target] = True
-            points[rows] = own
-        return points
-
-
-def _best_bridge(donor_measured: np.ndarray, target: int, known: np.ndarray) -> np.ndarray:
-    """Choose among the known modalities those that donors of ``target`` have too: many of them, in many donors."""
-    overlaps, sizes = np.unique(donor_measured[donor_measured[:, target]] & known, axis=0, return_counts=True)
-    return overlaps[np.argmax(overlaps.sum(1) * np.log1p(sizes))]
+def _batch(groups: Tensor) -> Tensor:
+    """Give the codes of the first categorical covariate. Without one, all cells are one batch."""
+    return groups[:, 0] if groups.shape[1] else groups.new_zeros(len(groups))

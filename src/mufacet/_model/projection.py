@@ -19,7 +19,8 @@ class Projection:
     """The embedding and clusters of a data set's cells, in its order. The arrays must not be modified.
 
     ``clusters`` holds codes below ``n_clusters``. ``membership`` is cells by clusters, for a model that has it.
-    ``leaves`` holds each cell's leaf in the tree of clusters, for a model that has one.
+    ``leaves`` holds each cell's leaf in the tree of clusters, for a model that has one. ``weights`` is cells by
+    modalities, for a model that weights them by cell. ``findings`` lists what is in doubt about the batches.
     """
 
     dataset: Dataset
@@ -29,6 +30,8 @@ class Projection:
     n_clusters: int
     membership: np.ndarray | None = None
     leaves: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    findings: pd.DataFrame | None = None
 
     def clustering(self) -> tuple[pd.Categorical, np.ndarray]:
         """Give the cluster of each of the user's cells, missing for one that was left out, and the confidence in it."""

@@ -12,6 +12,7 @@ from mufacet._model.options import settings_of
 from mufacet._model.projection import Projection
 from mufacet._results.ownership import records_of
 from mufacet._results.records import Field
+from mufacet._results.storable import storable
 from mufacet._results.writer import Writer
 
 _FACETS = "tl.alternative_clusterings"
@@ -28,6 +29,12 @@ def write_model_results(
     if model.module.clusters.has_tree:
         writer.put(Field("obs", _keys.leaf(key)), dataset.to_user_order(np.asarray(projection.leaves, np.int32), -1))
         entries["tree"] = model.module.clusters.tree.to_frame()
+    if projection.weights is not None:
+        weights = dataset.to_user_order(projection.weights, fill=1 / len(dataset.kinds))
+        table = storable(pd.DataFrame(weights, columns=list(dataset.kinds))).set_axis(writer.data.obs_names)
+        writer.put(Field("obsm", _keys.modality_weights(key)), table)
+    if projection.findings is not None and len(projection.findings):
+        entries["batch_findings"] = projection.findings
     writer.result(
         {**settings_of(model), "mapped": mapped},
         n_clusters=len(clusters.categories),

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from mufacet._checks import check_count
 from mufacet._cluster.clustering import check_n_clusters
 from mufacet._data.chunk import Chunk
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
-from mufacet._embedding.joint import JointSpace
+from mufacet._embedding.findings import batch_findings, warn_of_batches
+from mufacet._embedding.joint import JointSpace, Placement
 from mufacet._embedding.sampling import fit_sample
 from mufacet._model.base import MultiomeModel
 from mufacet._model.options import defaults_of
@@ -168,7 +168,8 @@ class SCMCS(MultiomeModel):
         cells = fit_sample(dataset, sample_size, seed, device)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):
-            module, points = self._starting_point(cells, device)
+            module, placed = self._starting_point(cells, device)
+            points = placed.points
             plan = TrainingPlan(
                 Objective(module, cells, points), module.joint, dataset, (cells, points), schedule, seed
             )
@@ -192,7 +193,9 @@ class SCMCS(MultiomeModel):
         self.module, self.is_trained_ = module, True
         self._projection = None
         if len(cells) == dataset.n_cells:
-            self._projection = self._clustered(dataset, embedding.numpy(force=True))
+            self._projection = self._clustered(
+                dataset, module.joint, embedding.numpy(force=True), placed.weights.numpy(force=True)
+            )
         if trainer.interrupted:
             warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=3)
 
@@ -208,18 +211,20 @@ class SCMCS(MultiomeModel):
         self._require_trained()
         return self.module.joint.modality_weights()
 
-    def _starting_point(self, cells: Chunk, device: torch.device) -> tuple[SCMCSModule, Tensor]:
+    def _starting_point(self, cells: Chunk, device: torch.device) -> tuple[SCMCSModule, Placement]:
         """Give a module to train, which no earlier result refers to, and the cells' positions in its joint space."""
         if self.is_trained_:
             module = deepcopy(self.module).to(device)
-            return module, module.joint.transform(cells)
+            return module, module.joint.place(module.joint.scores(cells), cells)
         settings = {field.name: self.init_params_[field.name] for field in fields(NetworkOptions)}
         joint = JointSpace(self.dataset.kinds).to(device)
-        points = joint.fit_transform(cells, self.init_params_["random_state"], settings["modality_weights"])
+        seed = self.init_params_["random_state"]
+        placed = joint.fit_placement(joint.fit_scores(cells, seed), cells, seed, settings["modality_weights"])
+        warn_of_batches(batch_findings(joint, self.dataset.schema.design.levels))
         module = SCMCSModule(self.dataset.kinds, joint.widths, settings).to(device)
         module.joint = joint
-        module.fusion.start_from(points)
-        return module, points
+        module.fusion.start_from(placed.points)
+        return module, placed
 
     def _joint_for(self, dataset: Dataset) -> JointSpace:
         if not dataset.has_unseen_levels:
@@ -230,13 +235,19 @@ class SCMCS(MultiomeModel):
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
         joint = self._joint_for(dataset)
         embedding = np.empty((dataset.n_cells, self.module.settings.n_latent), np.float32)
+        weights = np.empty((dataset.n_cells, len(joint.names)), np.float32)
         for cells in dataset.chunks(chunk_size or self.train_params_["sample_size"] // 2):
-            embedding[cells.index] = self.module.embed(joint.transform(cells)).numpy(force=True)
-        return self._clustered(dataset, embedding)
+            placed = joint.place(joint.scores(cells), cells)
+            embedding[cells.index] = self.module.embed(placed.points).numpy(force=True)
+            weights[cells.index] = placed.weights.numpy(force=True)
+        return self._clustered(dataset, joint, embedding, weights)
 
-    def _clustered(self, dataset: Dataset, embedding: np.ndarray) -> Projection:
+    def _clustered(self, dataset: Dataset, joint: JointSpace, embedding: np.ndarray, weights: np.ndarray) -> Projection:
         leaves, clusters, confidence = self.module.clusters.assign(torch.from_numpy(embedding))
-        return Projection(dataset, embedding, clusters, confidence, self.n_clusters, leaves=leaves)
+        findings = batch_findings(joint, dataset.schema.design.levels)
+        return Projection(
+            dataset, embedding, clusters, confidence, self.n_clusters, leaves=leaves, weights=weights, findings=findings
+        )
 
     def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
         """Give a function that estimates any features in any rows of what :meth:`read` gave."""

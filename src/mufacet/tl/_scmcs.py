@@ -68,13 +68,15 @@ def scmcs(
 
     ``obsm["X_scmcs"]``
         The co-embedding.
+    ``obsm["scmcs_modality_weights"]``
+        A table of each modality's weight in each cell. Rows sum to one.
     ``obs["scmcs"]``, ``obs["scmcs_confidence"]``
         Each cell's cluster, ``"0"`` the largest, and its probability.
     ``obs["scmcs_leaf"]``
         Each cell's leaf in the tree of clusters, which :func:`recut` reads.
     ``uns["scmcs"]``
         ``params``, ``n_clusters``, ``set_aside``, ``history`` and ``modality_weights``; where they apply,
-        ``tree`` and a query's ``coverage``.
+        ``tree`` and ``batch_findings`` and a query's ``coverage``.
 
     With ``model``, the facets of its training data are written too.
 
@@ -88,6 +90,7 @@ def scmcs(
     """
     writer = Writer(mdata, "tl.scmcs", key_added)
     writer.claim_clustering(key_added)
+    writer.claim(Field("obsm", _keys.modality_weights(key_added)))
     writer.claim(Field("obs", _keys.leaf(key_added)))
     defaults = defaults_of(scmcs, SCMCS.__init__, SCMCS.train)
     check_trainer_options("tl.scmcs", options, defaults)
