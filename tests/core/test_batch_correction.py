@@ -3,6 +3,7 @@ import pytest
 import torch
 from sklearn.neighbors import NearestNeighbors
 
+from mufacet._embedding.alignment import Alignment
 from mufacet._embedding.batch_correction import BatchCorrection, _shared_shifts
 from mufacet._embedding.design import DesignMatrix
 
@@ -31,7 +32,10 @@ def fitted(points, groups, covariates=None):
 
 def corrected(points, groups, covariates=None):
     covariates = no_covariates(points) if covariates is None else covariates
-    return points - fitted(points, groups, covariates).offsets(points, groups, covariates)
+    alignment, n_levels = Alignment(), tuple(int(column.max()) + 1 for column in groups.T)
+    points = alignment.fit_transform(points, torch.ones_like(points), torch.ones(points.shape[1], 1), groups, seed=0)
+    correction = BatchCorrection().fit(points, groups, n_levels, covariates, 0, alignment.levels)
+    return points - correction.offsets(points, groups, covariates)
 
 
 def error(points, clean):
@@ -107,7 +111,7 @@ def test_the_result_follows_the_units_and_not_the_company():
     assert torch.equal(restored.offsets(observed, groups, no_covariates(observed)), offsets)
     alone = restored.offsets(observed[-1:], groups[-1:], no_covariates(observed[-1:]))
     torch.testing.assert_close(alone, offsets[-1:], atol=1e-4, rtol=0)
-    torch.testing.assert_close(64 * corrected(observed / 64, groups), observed - offsets, atol=1e-3, rtol=0)
+    torch.testing.assert_close(64 * corrected(observed / 64, groups), corrected(observed, groups), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
