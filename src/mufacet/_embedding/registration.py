@@ -75,12 +75,20 @@ class Registration:
         """Give what to subtract from the modes of each batch, and each batch's :class:`Doubt`."""
         middle = self.means[-1] if self.fixed else self.means.sum(0) / self.has.sum(0).clamp_min(1)
         differences = (self.means - middle) * self.has * (self.has[-1] if self.fixed else 1)
-        moves = beyond_composition(differences, self._spread(torch.ones_like(self.n_cells)))[self.batch]
+        shifts = beyond_composition(differences, self._spread(torch.ones_like(self.n_cells)))
+        # Some types respond to a batch more than others do. So along a long shift distance says nothing, and a batch
+        # may bend by about as much as it is shifted.
+        variances, axes = torch.linalg.eigh(shifts.T @ shifts / len(shifts) * (self.blocks @ self.blocks.T))
+        along = axes * (variances > FAR / 4) @ axes.T
+        across, response = self.centers - self.centers @ along, shifts.square().sum(1)
+        moves = shifts[self.batch]
         for flexibility in FLEXIBILITY:
-            matches, mismatch = self._match(self.centers - moves)
+            matches, mismatch = self._match(across - moves + moves @ along)
             if not flexibility:
                 bending = self._over_partners((mismatch - 0.9 * CHANCE) * self.alike)
-            moves = self._moves(matches / self._by_mode(mismatch), flexibility * bending)
+            springs = matches / self._by_mode(mismatch)
+            moves = self._moves(across, springs, flexibility * bending)
+            moves += self._moves(self.centers - across, springs, flexibility * (bending + response))
         held = self._hold(moves)
         doubts = torch.where(held, Doubt.HELD, self._doubts(moves, bending))
         return list(moves.split(self.counts)), doubts
@@ -104,7 +112,7 @@ class Registration:
         plan *= (best * best.T) ** 3 * self._by_mode(self.pairs) * (self.overlap > 0)
         return plan / self._by_mode(self.members.T @ plan @ self.members).clamp_min(1e-300), mismatch
 
-    def _moves(self, springs: Tensor, bending: Tensor) -> Tensor:
+    def _moves(self, centers: Tensor, springs: Tensor, bending: Tensor) -> Tensor:
         """Give the posterior mean of the moves, where ``springs`` is the precision with which two modes coincide."""
         linear = self.centered @ self.centered.T / self.breadth.diagonal().mean()
         shape = (-self.distances / SMOOTHNESS).exp() + linear
@@ -121,7 +129,7 @@ class Registration:
             edges = springs * known * known[:, None]
             laplacian = torch.diag(edges.sum(1)) - edges
             system = torch.eye(len(prior)) + laplacian @ prior
-            moves[:, columns] = prior @ torch.linalg.solve(system, laplacian @ self.centers[:, columns])
+            moves[:, columns] = prior @ torch.linalg.solve(system, laplacian @ centers[:, columns])
         return moves
 
     def _hold(self, moves: Tensor) -> Tensor:
