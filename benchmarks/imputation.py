@@ -91,7 +91,7 @@ def estimates(mdata: md.MuData, methods: list[str], seed: int, accelerator: str)
 def main() -> None:
     """Print the mean scores; of the smoothings, the best for each modality."""
     parser = options(__doc__)
-    parser.add_argument("--sets", nargs="+", default=["pbmc_10x10k", "snare_adbrain"])
+    parser.add_argument("--sets", nargs="+", default=["pbmc_10x10k", "snare_adbrain", "pbmc_facs_zheng"])
     parser.add_argument("--methods", nargs="+", default=["scmcs", "scmnmf", "smoothing", "totalvi"])
     args, rows = parser.parse_args(), []
     for data in args.sets:

@@ -7,7 +7,10 @@ from torch import nn
 
 
 class Fitted(nn.Module):
-    """A module whose named buffers start empty and take their shapes from fitting or from a saved state."""
+    """A module whose named buffers start empty and take their shapes from fitting or from a saved state.
+
+    One that an older saved state lacks stays empty.
+    """
 
     def __init__(self, *buffers: str) -> None:
         super().__init__()
@@ -17,6 +20,6 @@ class Fitted(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in self._resizable:
-            if prefix + name in state_dict:
-                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=getattr(self, name).device))
+            saved = state_dict.setdefault(prefix + name, torch.empty(0))
+            setattr(self, name, torch.empty_like(saved, device=getattr(self, name).device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -62,7 +62,7 @@ def test_poisson_regression_matches_newtons_method():
     basis = np.column_stack([np.ones(200), rng.normal(size=(200, 3))])
     exposure, precision = rng.uniform(0.5, 3, (200, 1)), np.array([0, 1, 1, 4.0])
     counts = rng.poisson(exposure * np.exp(basis @ rng.normal(0, 0.6, (4, 6))))
-    found, fitted = poisson_regression(*map(torch.tensor, (basis, exposure, basis.T @ counts, precision)))
+    found, fitted = poisson_regression(*map(torch.tensor, (basis, exposure, basis.T @ counts, precision / 2)), (2,))
 
     for feature, observed in enumerate(counts.T):
         exact = np.zeros(4)

@@ -11,7 +11,7 @@ from scipy.optimize import nnls
 from scipy.sparse import csc_matrix, csr_matrix, hstack
 
 from mufacet._data.chunk import Chunk, Counts
-from mufacet._data.names import find_features, plain_names
+from mufacet._data.names import plain_names
 from mufacet._data.schema import Features
 from mufacet._runtime.log import listing, logger
 
@@ -38,9 +38,7 @@ def select(features: dict[str, Features], patterns: Sequence[str], argument: str
     found: dict[str, set[int]] = {name: set() for name in features}
     is_used = np.zeros(len(patterns), dtype=bool)
     for name, own in features.items() if len(patterns) else ():
-        others = {"symbol": own.symbols, "gene_ids": own.ids}
-        var = pd.DataFrame({key: np.asarray(x) for key, x in others.items() if x is not None}, index=own.names)
-        positions = find_features(patterns, var)
+        positions = own.find(patterns)
         found[name].update(positions[positions >= 0].tolist())
         is_used |= positions >= 0
         for number in (n for n, pattern in enumerate(patterns) if positions[n] < 0 and set("*?[") & set(pattern)):

@@ -1,5 +1,6 @@
 """What a model remembers of its training data in order to read other data in the same way."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import pandas as pd
 from mufacet._data.chunk import Kind
 from mufacet._data.covariates import CovariateSchema
 from mufacet._data.kinds import resolve_name
+from mufacet._data.names import find_features
 from mufacet._runtime.log import listing
 
 
@@ -43,6 +45,12 @@ class Features:
     def excluded(self) -> np.ndarray:
         """The positions of the features that are set aside."""
         return np.array(sorted({position for positions in self.set_aside.values() for position in positions}), int)
+
+    def find(self, wanted: Sequence[str]) -> np.ndarray:
+        """Give the positions of features by any of their names, or -1."""
+        others = {"symbol": self.symbols, "gene_ids": self.ids}
+        columns = {key: np.asarray(names) for key, names in others.items() if names is not None}
+        return find_features(wanted, pd.DataFrame(columns, index=self.names))
 
     def holders_of(self, positions: np.ndarray) -> np.ndarray:
         """Give the features that hold the counts of some features, and so have their estimates and loadings."""

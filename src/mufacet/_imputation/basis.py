@@ -70,6 +70,10 @@ class Basis(Fitted):
         chosen = (design.columns[:, :, None] == self.design_columns) * (design.values * known)[:, :, None]
         return torch.cat([terms, chosen.sum(1)], dim=1) - self.term_means
 
+    def has_term(self, level: int, n_continuous: int) -> bool:
+        """Tell whether a level of the first categorical covariate, the batch, is among the largest."""
+        return n_continuous + level in self.design_columns.tolist()
+
     @property
     def precision(self) -> Tensor:
         """The ridge penalty of each term."""

@@ -54,11 +54,10 @@ class Bridge(Fitted):
         fitted = self._uncalibrated(terms) * terms.new_tensor(counts.panels[counts.panel] & counts.measured[:, None])
         self.calibration = terms.new_tensor(counts.on(terms.device).column_sums()) / fitted.sum(0).clamp(min=1e-30)
 
-    def forward(self, joint: JointSpace, cells: Chunk, positions: Tensor, library_size: float | None) -> Tensor:
-        """Give expected counts, cells by antibodies, at the predicted depth or at ``library_size``."""
+    def forward(self, joint: JointSpace, cells: Chunk, positions: Tensor) -> Tensor:
+        """Give expected counts, cells by antibodies, at the predicted depth."""
         points = self._points(joint, positions, self._log_depths(joint, cells))
-        expected = self._uncalibrated(self._terms(points)) * self.calibration
-        return expected if library_size is None else normalize(expected, p=1) * library_size
+        return self._uncalibrated(self._terms(points)) * self.calibration
 
     def _log_depths(self, joint: JointSpace, cells: Chunk) -> Tensor:
         others = [part.normalizer.depth(cells.counts[name]) for name, part in joint.pcas.items() if name != self.name]

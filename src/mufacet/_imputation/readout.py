@@ -1,6 +1,7 @@
 """From an embedding to an estimate of every feature, whether or not it was trained on."""
 
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 import torch
@@ -63,13 +64,13 @@ class LinearReadout(Fitted):
         """Learn each feature from the cells that measured it."""
         self.coefficients = ridge_regression(counts, terms, precision)
 
-    def forward(self, counts: Counts, terms: Tensor, library_size: float | None) -> Tensor:
-        """Give cells by features. Such values have no depth, so ``library_size`` does not apply."""
-        return (terms @ self.coefficients).clamp_(min=0)
+    def forward(self, counts: Counts, terms: Tensor, elsewhere: list[Tensor]) -> Tensor:
+        """Give cells by features; ``elsewhere`` holds the cells' terms as if they were of other batches."""
+        return torch.stack([(each @ self.coefficients).clamp_(min=0) for each in elsewhere or [terms]]).mean(0)
 
 
 class Readout(Fitted):
-    """A log-linear model of one modality's rates, with each feature's spread round it."""
+    """The output layer of a decoder: a log-linear model of one modality's rates, and each feature's spread round it."""
 
     coefficients: Tensor
     dispersion: Tensor
@@ -113,22 +114,34 @@ class Readout(Fitted):
         error = (2 / (squares * depth.mean()).clamp_min(1e-6)).sqrt()
         self.dispersion = (terms.new_tensor(pairs) / squares.clamp_min(1e-20) - 1 - 2 * error).clamp(0, 10)
 
-    def forward(self, counts: Counts, terms: Tensor, library_size: float | None) -> Tensor:
-        """Give expected counts, or for ATAC probabilities, at each cell's own depth or at ``library_size``."""
-        rates = floored_softmax(terms @ self.coefficients)
+    def rates(self, terms: Tensor) -> Tensor:
+        """Give each feature's expected share of a cell's counts."""
+        return floored_softmax(terms @ self.coefficients)
+
+    def forward(self, counts: Counts, terms: Tensor, elsewhere: list[Tensor]) -> Tensor:
+        """Give expected counts, or for ATAC probabilities, at each cell's own depth.
+
+        ``elsewhere`` holds the cells' terms as if they were of other batches, over which the estimate is averaged.
+        """
+        rates = self.rates(terms)
         totals = terms.new_tensor(targets(counts, terms.device).row_sums())[:, None]
         seen = totals.sign() if counts.panels.all() else totals.sign() * terms.new_tensor(counts.panels[counts.panel])
         share = 1 if counts.panels.all() else (rates * seen).sum(1, keepdim=True)
         usual = (terms @ self.depth_coefficients).exp().clamp(*self.depth_range)[:, None]
         depth = torch.where(totals > 0, totals / share, usual)
+        if elsewhere:
+            rates = reduce(Tensor.add_, map(self.rates, elsewhere)) / len(elsewhere)
         if counts.kind == "atac":
             # Equal to the expected number where that is small, and never above 1.
             return rates.mul_(depth).tanh_()
+        if elsewhere:
+            # What a cell's own counts add to the model is mixed up with its batch's effect on its type.
+            return rates.mul_(depth)
         # The posterior mean: a feature that varies beyond the embedding keeps part of the cell's own count.
         spread = self.dispersion * seen
         kept = counts.on(terms.device).dense().mul_(spread).add_(1)
         rates = kept.mul_(rates).div_(spread.mul_(rates).mul_(depth).add_(1))
-        return normalize(rates, p=1, dim=1, eps=1e-30).mul_(depth if library_size is None else library_size)
+        return normalize(rates, p=1, dim=1, eps=1e-30).mul_(depth)
 
 
 def _pooled(terms: Tensor, weights: Tensor, n_groups: int, seed: int) -> tuple[Tensor, Tensor]:

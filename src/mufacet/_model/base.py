@@ -2,30 +2,33 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from mufacet import _keys
 from mufacet._checks import check_count
+from mufacet._data.chunk import Chunk
 from mufacet._data.counts import Layer
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data, as_list, find_obs_column, obs_column
 from mufacet._data.reading import locate, read_dataset, read_query
 from mufacet._data.schema import Schema
 from mufacet._data.sources import Modalities
+from mufacet._embedding.joint import JointSpace
 from mufacet._io.model_folder import ModelFolder
-from mufacet._model.estimates import check_library_size, estimate_table, table_columns
+from mufacet._model.estimates import Batches, Estimator, batch_codes, check_estimates, estimate_table, table_columns
 from mufacet._model.persistence import copy_model, load_model, pickled_state, save_model
-from mufacet._model.projection import Estimator, Projection
+from mufacet._model.projection import Projection
 from mufacet._model.reference import N_NEIGHBORS, Reference, holds_embedding
 from mufacet._model.scvi_base import ManagerlessModel, registry_of
 from mufacet._results.stored import facet_keys
-from mufacet._runtime.devices import resolve_device
+from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._runtime.log import listing, muted
 
 
@@ -134,6 +137,8 @@ class MultiomeModel(ManagerlessModel):
 
     @adata.setter
     def adata(self, data: Data) -> None:
+        if self.is_trained_:
+            self.fit_imputation()
         fingerprint, dataset = self._fingerprint(), read_query(data, self.schema)
         self._adata, self._dataset, self._projection, self._saved_fingerprint = data, dataset, None, fingerprint
         self._has_training_data = dataset.fingerprint == fingerprint
@@ -233,6 +238,8 @@ class MultiomeModel(ManagerlessModel):
         mdata: Data | None = None,
         features: str | Sequence[str] | None = None,
         library_size: float | None = None,
+        transform_batch: Batches = None,
+        remove_background: bool = False,
         modalities: Modalities = None,
         layer: Layer = None,
         batch_key: str | None = None,
@@ -249,6 +256,11 @@ class MultiomeModel(ManagerlessModel):
             The names of the features to give. By default all, also those left out of training.
         library_size
             The total count to scale each cell to. By default its own, or a typical one where it lacks the modality.
+        transform_batch
+            A batch of the training data. The estimate is then as if every cell were of that batch, or the mean over a
+            list of them. Add ``library_size`` to even out depth as well.
+        remove_background
+            Whether to give antibody counts less their ambient and unspecific part, which is taken off after scaling.
         modalities, layer, batch_key
             Which modalities of ``mdata`` to use, and where its counts and batches are, if that is not evident.
 
@@ -259,12 +271,12 @@ class MultiomeModel(ManagerlessModel):
         self._require_trained()
         dataset = self.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         name = dataset.resolve(modality)
-        check_library_size(library_size, dataset, [name])
+        check_estimates(dataset, [name], library_size, remove_background)
         columns = table_columns(dataset, name, features)
-        estimate = partial(
-            self.estimator(dataset, library_size=library_size), name, self.schema.features[name].holders_of(columns)
+        estimate = self.estimator(
+            dataset, library_size=library_size, transform_batch=transform_batch, remove_background=remove_background
         )
-        return estimate_table(dataset, dataset.var_names[name][columns], estimate)
+        return estimate_table(dataset, dataset.var_names[name][columns], partial(estimate, name, columns))
 
     def save(
         self,
@@ -363,12 +375,36 @@ class MultiomeModel(ManagerlessModel):
             self._projection = self._project(self._dataset, chunk_size)
         return replace(self._projection, dataset=dataset)
 
+    @matmul_precision("highest")
     def fit_imputation(self) -> None:
-        """Learn to estimate every feature, unless that has been done. Estimating and saving do it when they need it."""
+        """Solve for the decoders' output layers, unless that has been done. Estimating and saving do it when needed."""
+        self._require_trained()
+        imputer = self.module.imputer
+        if not len(imputer.pending_rows):
+            return
+        (joint, embed), cells = (
+            self._decoder_input(self.dataset),
+            self.dataset.read(imputer.pending_rows.numpy(force=True)),
+        )
+        imputer.fit(joint, cells, int(self.init_params_["random_state"]))
+        for name, background in zip(imputer.antibodies, imputer.backgrounds, strict=True):
+            Estimator(imputer, joint, self.dataset, embed, is_query=False).fit_background(name, background)
+        imputer.forget_pending()
 
-    @abstractmethod
-    def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
+    def estimator(
+        self,
+        dataset: Dataset,
+        *,
+        library_size: float | None = None,
+        transform_batch: Batches = None,
+        remove_background: bool = False,
+    ) -> Estimator:
         """Give a function that estimates any features in any rows of what :meth:`read` gave."""
+        self.fit_imputation()
+        imputer, (joint, embed) = self.module.imputer, self._decoder_input(dataset)
+        is_query = not (self._has_training_data and dataset.has_same_cells(self.dataset))
+        batches = batch_codes(transform_batch, self.schema, imputer)
+        return Estimator(imputer, joint, dataset, embed, is_query, library_size, batches, bool(remove_background))
 
     def reference(self, labels: str | Sequence[str] | None = None, *, mdata: Data | None = None) -> Reference:
         """Give the cells that vote on the facets and on ``labels``: the training data's, or those of ``mdata``."""
@@ -399,6 +435,10 @@ class MultiomeModel(ManagerlessModel):
     @abstractmethod
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
         """Embed and cluster any cells, at most ``chunk_size`` at a time."""
+
+    @abstractmethod
+    def _decoder_input(self, dataset: Dataset) -> tuple[JointSpace, Callable[[Chunk], Tensor]]:
+        """Give the joint space as adapted to a data set, and what the decoders read of a chunk of it."""
 
     @classmethod
     def _setup_attribute(cls) -> str:

@@ -1,17 +1,12 @@
 """What a trained model says of some cells."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from mufacet._data.dataset import Dataset
 from mufacet._results.storable import as_clustering
-
-# Takes a modality, positions among its features and rows of a data set, and gives float32 cells by features.
-Estimator: TypeAlias = Callable[[str, np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from mufacet._data.chunk import Chunk
 from mufacet._embedding.design import DesignMatrix
 from mufacet._embedding.features import cells_per_feature
 from mufacet._embedding.normalization import Normalizer
+from mufacet._imputation.hidden import N_UNITS, hidden_units, start_layer
 from mufacet._imputation.readout import targets
 from mufacet._runtime.devices import pick
 from mufacet._scmcs.likelihoods import BERNOULLI, NEGATIVE_BINOMIAL, SQUARED_ERROR, ZINB
@@ -22,9 +23,10 @@ PRIOR_COUNTS = 20.0
 
 
 class Decoder(nn.Module):
-    """Linear heads from the embedding to each parameter of a likelihood, for one block of features a step.
+    """A hidden layer on the embedding, and heads from both to each parameter of a likelihood.
 
-    The mean also follows the cell's depth and covariates, so that the embedding need not.
+    A step decodes one block of features. The mean also follows the cell's depth and covariates, so that the embedding
+    need not.
     """
 
     def __init__(
@@ -58,7 +60,8 @@ class Decoder(nn.Module):
         slopes = slopes / (1 + spread / 4).sqrt()
         intercepts = rates.log() - (slopes @ center)[:, None] - 0.5 * spread / (1 + spread / 4)
 
-        heads = [torch.cat([slopes, intercepts], dim=1)]
+        self.hidden = nn.Parameter(start_layer(embedding))
+        heads = [torch.cat([slopes, slopes.new_zeros(len(slopes), N_UNITS), intercepts], dim=1)]
         for start in self.likelihood.starts:
             heads.append(torch.zeros_like(heads[0]))
             heads[-1][:, -1] = start
@@ -70,7 +73,9 @@ class Decoder(nn.Module):
     def forward(self, embedding: Tensor, design: Tensor, observed: Observed, minibatch: Tensor, step: Tensor) -> Tensor:
         """Estimate the negative log likelihood of a cell from the block of features whose turn it is."""
         block = step % len(self.blocks)
-        inputs = nn.functional.pad(embedding, (0, 1), value=1.0)
+        inputs = nn.functional.pad(
+            torch.cat([embedding, hidden_units(embedding, self.hidden)], dim=1), (0, 1), value=1.0
+        )
         first, *others = (inputs @ head for head in pick(self.heads, block))
         first = first + pick(observed.log_depth, minibatch)[:, None]
         if self.effects is not None:

@@ -1,7 +1,7 @@
 """The scMCs model class."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, fields
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from mufacet._checks import check_count
 from mufacet._cluster.clustering import check_n_clusters
@@ -21,7 +22,7 @@ from mufacet._embedding.joint import JointSpace, Placement
 from mufacet._embedding.sampling import fit_sample
 from mufacet._model.base import MultiomeModel
 from mufacet._model.options import defaults_of
-from mufacet._model.projection import Estimator, Projection
+from mufacet._model.projection import Projection
 from mufacet._model.seed import DEFAULT_SEED, resolve_seed
 from mufacet._model.weights import by_modality, modality_shares
 from mufacet._runtime.devices import matmul_precision, resolve_device
@@ -132,7 +133,7 @@ class SCMCS(MultiomeModel):
         keep_on_interrupt: bool = True,
         **trainer_kwargs: Any,
     ) -> None:
-        """Train the network, cluster its embedding and fit the imputation. A second call trains further.
+        """Train the network, and cluster its embedding. A second call trains further.
 
         Parameters
         ----------
@@ -183,7 +184,8 @@ class SCMCS(MultiomeModel):
         if not embedding.isfinite().all():
             raise FloatingPointError(f"Training diverged at lr={lr}. Use a smaller learning rate.")
         module.clusters.fit(embedding, self.init_params_["n_clusters"], seed)
-        module.imputer.fit(module.joint, cells, points, module.embed_signal(points), seed)
+        hidden = [decoder.hidden for decoder in plan.objective.decoders]
+        module.imputer.defer(cells.index, points, module.embed_signal(points), hidden)
 
         history = plan.history()
         if self.is_trained_:
@@ -249,20 +251,18 @@ class SCMCS(MultiomeModel):
             dataset, embedding, clusters, confidence, self.n_clusters, leaves=leaves, weights=weights, findings=findings
         )
 
-    def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
-        """Give a function that estimates any features in any rows of what :meth:`read` gave."""
+    def _decoder_input(self, dataset: Dataset) -> tuple[JointSpace, Callable[[Chunk], Tensor]]:
         module, joint = self.module, self._joint_for(dataset)
         # All modalities are estimated from this embedding, which is NaN until a cell is first asked for.
         signal = np.full((dataset.n_cells, module.settings.n_latent), np.nan, np.float32)
 
-        def estimate(name: str, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            cells = dataset.read(rows)
+        def embed(cells: Chunk) -> Tensor:
+            rows = cells.index
             if np.isnan(signal[rows]).any():
                 signal[rows] = module.embed_signal(joint.transform(cells)).numpy(force=True)
-            embedding = joint.weights.new_tensor(signal[rows])
-            return module.imputer.estimate(name, joint, cells, embedding, features, library_size)
+            return joint.weights.new_tensor(signal[rows])
 
-        return estimate
+        return joint, embed
 
 
 @contextmanager

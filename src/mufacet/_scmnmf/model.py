@@ -1,20 +1,21 @@
 """The SCMNMF model: joint non-negative factors and clusters of one or more modalities."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
+from mufacet._data.chunk import Chunk
 from mufacet._data.counts import Layer
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
+from mufacet._embedding.joint import JointSpace
 from mufacet._model.base import MultiomeModel
-from mufacet._model.projection import Estimator, Projection
+from mufacet._model.projection import Projection
 from mufacet._model.seed import DEFAULT_SEED, resolve_seed
 from mufacet._model.weights import by_modality, modality_shares
 from mufacet._runtime.devices import matmul_precision, resolve_device
@@ -220,20 +221,9 @@ class SCMNMF(MultiomeModel):
         projection = self.project(self.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key))
         return pd.DataFrame(projection.memberships(), projection.dataset.user_names, self._cluster_names())
 
-    def fit_imputation(self) -> None:
-        """Learn to estimate every feature, unless that has been done. Estimating and saving do it when they need it."""
-        self.module.fit_readouts()
-
-    def estimator(self, dataset: Dataset, *, library_size: float | None = None) -> Estimator:
-        """Give a function that estimates any features in any rows of what :meth:`read` gave."""
-        self.fit_imputation()
-        module, preparation = self.module, self._preparation_for(dataset)
-        scores = torch.from_numpy(self.project(dataset).embedding)
-
-        def estimate(name: str, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return module.estimate(name, preparation, dataset.read(rows), scores[rows], features, library_size)
-
-        return estimate
+    def _decoder_input(self, dataset: Dataset) -> tuple[JointSpace, Callable[[Chunk], Tensor]]:
+        scores, like = self.project(dataset).embedding, self.module.loadings
+        return self._preparation_for(dataset).joint, lambda cells: like.new_tensor(scores[cells.index])
 
     @matmul_precision("highest")
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:

@@ -1,13 +1,12 @@
 """The learned state of an SCMNMF model, and what it says of any cells."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from mufacet._cluster.clustering import Clustering
-from mufacet._data.chunk import Chunk, Kind
+from mufacet._data.chunk import Kind
 from mufacet._fitted import Fitted
 from mufacet._imputation.imputer import Imputer
 from mufacet._linalg.neighbors import NeighborIndex
@@ -50,7 +49,6 @@ class Factorization(Fitted):
         self.preparation = Preparation(kinds)
         self.clusters = Clustering()
         self.imputer = Imputer(kinds, is_counts)
-        self._deferred: tuple[Chunk, Tensor, int] | None = None
 
     @property
     def penalties(self) -> Penalties:
@@ -64,35 +62,6 @@ class Factorization(Fitted):
     def project(self, target: Target | Completed, prior: Prior) -> Factors:
         """Find the scores and memberships of a target's cells."""
         return project(target, self.loadings, self.profiles, prior, self.penalties)
-
-    def defer_readouts(self, cells: Chunk, scores: Tensor, seed: int) -> None:
-        """Keep the reference cells and their rows of W, from which to learn the readouts when they are first needed.
-
-        They take a quarter of the time of a fit, and most users never ask for an estimate.
-        """
-        # Fresh wrappers hold no copy on the device.
-        counts = {name: replace(counts) for name, counts in cells.counts.items()}
-        self._deferred = replace(cells, counts=counts), scores, seed
-
-    def fit_readouts(self) -> None:
-        """Learn to estimate every feature, factorised or not, unless that has been done."""
-        if self._deferred is None:
-            return
-        cells, scores, seed = self._deferred
-        self.imputer.fit(self.preparation.joint, cells, self.reference, scores.to(self.loadings), seed)
-        self._deferred = None
-
-    def estimate(
-        self,
-        name: str,
-        preparation: Preparation,
-        cells: Chunk,
-        scores: Tensor,
-        features: np.ndarray,
-        library_size: float | None,
-    ) -> np.ndarray:
-        """Give cells by some ``features`` of one modality."""
-        return self.imputer.estimate(name, preparation.joint, cells, scores.to(self.loadings), features, library_size)
 
     def leaves(self, scores: Tensor, membership: Tensor) -> np.ndarray | None:
         """Give each cell's leaf within the cluster of its largest membership, if there is a tree."""

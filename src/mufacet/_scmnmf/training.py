@@ -143,7 +143,7 @@ class SampleFit:
         scores = factors.scores.T.contiguous()
         if n_unused := int((scores.amax(0) == 0).sum()):
             logger.warning("No cell uses %d of the factors. Lower n_factors or the sparsities.", n_unused)
-        module.defer_readouts(self.cells, scores, int(self.options.random_state))
+        module.imputer.defer(self.cells.index, module.reference, scores)
         # The factors have moved since the tree was grown on them.
         module.clusters.refit(scores, self.leaves, int(self.options.random_state))
         return module.numbered(scores.cpu(), factors.membership.cpu())

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -7,7 +8,7 @@ from mufacet import _keys
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data, as_list
 from mufacet._model.base import MultiomeModel, check_model
-from mufacet._model.estimates import check_library_size
+from mufacet._model.estimates import Batches, check_estimates
 from mufacet._results.features import field_of, write_estimate
 from mufacet._results.writer import Writer
 
@@ -18,6 +19,8 @@ def impute(
     *,
     modalities: str | Sequence[str] | None = None,
     library_size: float | None = None,
+    transform_batch: Batches = None,
+    remove_background: bool = False,
     layer: Layer = None,
     batch_key: str | None = None,
     key_added: str = _keys.IMPUTED,
@@ -34,6 +37,11 @@ def impute(
         The modalities to write. By default all that the model knows and ``mdata`` has, which all inform each estimate.
     library_size
         The total count to scale each cell's RNA and protein to. By default its own. Normalised values take none.
+    transform_batch
+        A batch of the training data. The estimates are then as if every cell were of that batch, or the mean over a
+        list of them. Add ``library_size`` to even out depth as well.
+    remove_background
+        Whether to give antibody counts less their ambient and unspecific part. Other modalities are as without it.
     layer, batch_key
         Where the counts and batches of new cells are, if that is not evident.
     key_added
@@ -62,13 +70,18 @@ def impute(
         check_model(model)
         dataset = model.read(mdata, layer=layer, batch_key=batch_key, copy=True)
         names = dataset.present if modalities is None else [dataset.resolve(name) for name in as_list(modalities)]
-        check_library_size(library_size, dataset, names)
+        check_estimates(dataset, names, library_size, remove_background)
         for name in names:
             if dataset.modalities[name].slot == key_added:
                 raise ValueError(f"layers[{key_added!r}] holds the counts of {name!r}. Use another key_added.")
             writer.claim(field_of(dataset, name, "layers", key_added))
-        estimate = model.estimator(dataset, library_size=library_size)
+        options: dict[str, Any] = {
+            "library_size": library_size,
+            "transform_batch": transform_batch,
+            "remove_background": remove_background,
+        }
+        estimate = model.estimator(dataset, **options)
         for name in names:
-            features = dataset.schema.features[name].holders_of(np.arange(len(dataset.var_names[name])))
+            features = np.arange(len(dataset.var_names[name]))
             write_estimate(writer, dataset, name, partial(estimate, name, features))
-        writer.result({"model": type(model).__name__, "modalities": names, "library_size": library_size})
+        writer.result({"model": type(model).__name__, "modalities": names, **options})
