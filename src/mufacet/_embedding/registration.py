@@ -25,7 +25,7 @@ PRICE = (0.1, 2.0)
 # A batch is narrow or broad beside another below and above these ratios of the variance between their modes.
 BREADTH = (0.3, 0.6)
 # A mode of this many cells counts half.
-FEW_CELLS = 10
+FEW_CELLS = 30
 N_SINKHORN_STEPS = 20
 # A move that is longer than the noise could take cells to another type.
 FAR = 1.0
@@ -75,20 +75,13 @@ class Registration:
         """Give what to subtract from the modes of each batch, and each batch's :class:`Doubt`."""
         middle = self.means[-1] if self.fixed else self.means.sum(0) / self.has.sum(0).clamp_min(1)
         differences = (self.means - middle) * self.has * (self.has[-1] if self.fixed else 1)
-        shifts = beyond_composition(differences, self._spread(torch.ones_like(self.n_cells)))
-        # Some types respond to a batch more than others do. So along a long shift distance says nothing, and a batch
-        # may bend by about as much as it is shifted.
-        variances, axes = torch.linalg.eigh(shifts.T @ shifts / len(shifts) * (self.blocks @ self.blocks.T))
-        along = axes * (variances > FAR / 4) @ axes.T
-        across, response = self.centers - self.centers @ along, shifts.square().sum(1)
-        moves = shifts[self.batch]
+        moves = beyond_composition(differences, self._spread(torch.ones_like(self.n_cells)))[self.batch]
         for flexibility in FLEXIBILITY:
-            matches, mismatch = self._match(across - moves + moves @ along)
+            matches, mismatch = self._match(self.centers - moves)
             if not flexibility:
                 bending = self._over_partners((mismatch - 0.9 * CHANCE) * self.alike)
-            springs = matches / self._by_mode(mismatch)
-            moves = self._moves(across, springs, flexibility * bending)
-            moves += self._moves(self.centers - across, springs, flexibility * (bending + response))
+            moves = self._moves(matches / self._by_mode(mismatch), flexibility * bending)
+        moves += self._responses(moves)
         held = self._hold(moves)
         doubts = torch.where(held, Doubt.HELD, self._doubts(moves, bending))
         return list(moves.split(self.counts)), doubts
@@ -112,7 +105,7 @@ class Registration:
         plan *= (best * best.T) ** 3 * self._by_mode(self.pairs) * (self.overlap > 0)
         return plan / self._by_mode(self.members.T @ plan @ self.members).clamp_min(1e-300), mismatch
 
-    def _moves(self, centers: Tensor, springs: Tensor, bending: Tensor) -> Tensor:
+    def _moves(self, springs: Tensor, bending: Tensor) -> Tensor:
         """Give the posterior mean of the moves, where ``springs`` is the precision with which two modes coincide."""
         linear = self.centered @ self.centered.T / self.breadth.diagonal().mean()
         shape = (-self.distances / SMOOTHNESS).exp() + linear
@@ -129,8 +122,27 @@ class Registration:
             edges = springs * known * known[:, None]
             laplacian = torch.diag(edges.sum(1)) - edges
             system = torch.eye(len(prior)) + laplacian @ prior
-            moves[:, columns] = prior @ torch.linalg.solve(system, laplacian @ centers[:, columns])
+            moves[:, columns] = prior @ torch.linalg.solve(system, laplacian @ self.centers[:, columns])
         return moves
+
+    def _responses(self, moves: Tensor) -> Tensor:
+        """Join modes that are left without a match, and differ only in how strongly they respond to their batches."""
+        positions, shifts = self.centers - moves, self._batch_means(moves)
+        cost = self._distances(positions)
+        lonely = (-self._largest(-cost) > FAR)[:, self.batch]
+        # How far each mode lies beyond each other one, as a multiple of the shift between their batches.
+        products = (positions * self.known) @ shifts.T
+        products = (products.gather(1, self.batch[:, None]) - products)[:, self.batch]
+        lengths = self._by_mode(torch.cdist(shifts, shifts).square())
+        beyond = (products + products.T) / lengths.clamp_min(1e-12)
+        across = cost - beyond.square() * lengths
+        able = lonely & lonely.T & self._by_mode(self.pairs) & (across < FAR / 2) & (beyond > -1) & (beyond < 2)
+        likeness = torch.where(able, -across, -torch.inf)
+        pull = (able & (likeness == self._largest(likeness)[:, self.batch])) * self.n_cells[self.batch]
+        if self.fixed:
+            pull[self.batch == self.batch[-1]] = 0
+        pulls, own = pull @ self.known, 0 if self.fixed else self.n_cells[self.batch, None]
+        return (pulls * positions - pull @ (positions * self.known)) * self.known / (pulls + own).clamp_min(1)
 
     def _hold(self, moves: Tensor) -> Tensor:
         """Take back the moves of narrow batches that seem to be types of their own, and mark those batches."""
