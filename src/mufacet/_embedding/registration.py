@@ -25,7 +25,7 @@ PRICE = (0.1, 2.0)
 # A batch is narrow or broad beside another below and above these ratios of the variance between their modes.
 BREADTH = (0.3, 0.6)
 # A mode of this many cells counts half.
-FEW_CELLS = 30
+FEW_CELLS = 10
 N_SINKHORN_STEPS = 20
 # A move that is longer than the noise could take cells to another type.
 FAR = 1.0
