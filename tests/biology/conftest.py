@@ -1,4 +1,5 @@
 import gzip
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -41,11 +42,12 @@ SAVES = {
     "semicolon": lambda text: text.replace("\t", ";").encode(),
     "lower-case": lambda text: text.lower().encode(),
     "blank-lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
+    "title": lambda text: f"Table S1: the data, as of May\n\n{text}".encode(),
     "trailing-separator": lambda text: text.replace("\n", "\t\n").encode(),
 }
 
 
-@pytest.fixture(params=[*SAVES, "gzip"])
+@pytest.fixture(params=[*SAVES, "gzip", "zip"])
 def saved(request, tmp_path):
     """Save tab-separated text in one of the ways that users do."""
 
@@ -53,6 +55,10 @@ def saved(request, tmp_path):
         if request.param == "gzip":
             (tmp_path / f"{name}.gz").write_bytes(gzip.compress(text.encode()))
             return tmp_path / f"{name}.gz"
+        if request.param == "zip":
+            with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+                archive.writestr(name, text)
+            return tmp_path / f"{name}.zip"
         (tmp_path / name).write_bytes(SAVES[request.param](text))
         return tmp_path / name
 

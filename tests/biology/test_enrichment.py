@@ -5,7 +5,6 @@ from scipy.stats import fisher_exact
 from statsmodels.stats.multitest import multipletests
 
 import mufacet as mf
-from mufacet._io.tables import match_names
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -47,8 +46,10 @@ def test_gmt_files_as_users_save_them(cells, saved):
     pd.testing.assert_frame_equal(mf.tl.enrichment(cells, long, genes=names[:7]), expected)
 
 
-def test_case_is_kept_where_it_tells_genes_apart():
-    assert list(match_names(["dl", "Dl", "DL", "SST ", None], ["Dl", "dl", "Sst"])) == [1, 0, -1, 2, -1]
+def test_case_is_kept_where_it_tells_genes_apart(cells):
+    sets = {"exact": ["dl"], "doubtful": ["DL"], "loose": ["SST "]}
+    table = mf.tl.enrichment(cells, sets, genes=["dl", "Sst"], background=["Dl", "dl", "Sst"], min_size=1)
+    assert dict(zip(table["term"], table["genes"])) == {"exact": "dl", "loose": "Sst"}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_case_is_kept_where_it_tells_genes_apart():
     [
         (b"set\tna\tENSG1\tENSG2\n", "ENSG1.*same kind of identifier"),
         ("set\tna\tA\tB\n".encode("utf-16"), "UTF-8"),
-        (b"term,gene\nset,A\n", "not a GMT"),
+        (b"set,A\nset,B\n", "not a GMT"),
         (b"", "not a GMT"),
     ],
 )

@@ -10,24 +10,40 @@ import mufacet as mf
 EVERYTHING = {"max_pvalue_adj": 1, "min_log2_fold_change": None}
 
 
-@pytest.mark.parametrize("modality", ["rna", "atac", "adt"])
-def test_statistics_match_a_dense_float64_computation(cells, modality):
-    counts = cells[modality].X.toarray().astype(np.float64)
-    factors = np.exp(-np.log1p(counts).mean(1)) if modality == "adt" else np.median(counts.sum(1)) / counts.sum(1)
-    values = np.log1p(counts * factors[:, None]) if modality == "adt" else counts * factors[:, None]
-    group = cells.obs["cell_type"].cat.categories[-1]
-    own = (cells.obs["cell_type"] == group).to_numpy()
+def dense_test(values, factors, own):
+    """Give the scores and degrees of freedom of the manual's formula."""
     n_in, n_out = own.sum(), (~own).sum()
     difference = values[own].mean(0) - values[~own].mean(0)
     student, welch = (difference / stats.ttest_ind(values[own], values[~own], equal_var=e)[0] for e in (True, False))
     student *= np.sqrt(max(1, (factors[own].mean() * n_out + factors[~own].mean() * n_in) / factors.sum()))
+    unit = sum(values[side].var(0) * side.sum() / factors[side].mean() for side in (own, ~own)) / (len(own) - 2)
+    student = np.maximum(student, np.sqrt(unit * (factors[own].mean() / n_in + factors[~own].mean() / n_out)))
     error = np.maximum(student, (2 * student + welch) / 3)
-    freedom = np.minimum((n_in - 1) * (3 * error / np.maximum(welch, student)) ** 2, n_in + n_out - 2)
-    pvalues = 2 * stats.t.sf(np.abs(difference / error), freedom)
+    return difference / error, np.minimum((n_in - 1) * (3 * error / np.maximum(welch, student)) ** 2, len(own) - 2)
+
+
+@pytest.mark.parametrize("modality", ["rna", "atac", "adt"])
+def test_statistics_match_a_dense_float64_computation(cells, modality):
+    counts = cells[modality].X.toarray().astype(np.float64)
+    group = cells.obs["cell_type"].cat.categories[-1]
+    own = (cells.obs["cell_type"] == group).to_numpy()
+    if modality == "adt":
+        geometric = np.exp(np.log1p(counts).mean(1))
+        scaled = counts * (np.median(geometric) / geometric)[:, None]
+        sizes = counts @ (scaled.mean(0) / (scaled.var(0) + 10 * scaled.mean(0)))
+        factors = np.median(sizes) / sizes
+        ways = (counts * factors[:, None], factors), (np.log1p(counts), np.ones(len(own)))
+        scores, freedoms = zip(*(dense_test(*way, own) for way in ways))
+        score = np.where(scores[0] * scores[1] > 0, np.sign(scores[0]) * np.abs(scores).min(0), 0)
+        freedom = np.min(freedoms, axis=0)
+    else:
+        factors = np.median(counts.sum(1)) / counts.sum(1)
+        score, freedom = dense_test(counts * factors[:, None], factors, own)
+    pvalues = 2 * stats.t.sf(np.abs(score), freedom)
 
     table = mf.tl.markers(cells, "cell_type", modalities=[modality], **EVERYTHING)
     found = table[table["group"] == group].set_index("feature").loc[cells[modality].var_names]
-    np.testing.assert_allclose(found["score"], difference / error, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(found["score"], score, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(found["pvalue"], pvalues, rtol=1e-3)
     np.testing.assert_allclose(found["pvalue_adj"], stats.false_discovery_control(pvalues), rtol=1e-3)
     np.testing.assert_allclose(found["fraction_in"], (counts[own] > 0).mean(0))
@@ -57,6 +73,33 @@ def test_depth_alone_makes_no_markers(make_mudata):
     assert 0.02 < (mf.tl.markers(mdata, "shallow", **EVERYTHING)["pvalue"] < 0.05).mean() < 0.08
     # At a false discovery rate of 5%, one of 400 may pass.
     assert len(mf.tl.markers(mdata, "shallow")) <= 1
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_shallow_half_has_no_peaks_of_its_own(make_mudata, binary):
+    rng = np.random.default_rng(0)
+    shallow = np.arange(1200) < 600
+    counts = rng.poisson(np.where(shallow, 0.25, 1)[:, None] * rng.lognormal(-1.5 if binary else -3.5, 1.2, 2000))
+    mdata = make_mudata(atac=(counts > 0 if binary else counts, [f"chr1:{i}000-{i}500" for i in range(1, 2001)]))
+    mdata.obs["shallow"] = shallow
+    assert mf.tl.markers(mdata, "shallow")["feature"].nunique() <= 1
+
+
+@pytest.mark.parametrize(("background", "n"), [(0.5, 50), (100, 10)])
+def test_background_antibodies_mark_nothing(make_mudata, background, n):
+    """Type 0 carries one marker and type 1 three. Type 2 is type 0, sequenced a quarter as deeply."""
+    rng = np.random.default_rng(0)
+    types = np.arange(1500) % 3
+    rates = np.full((3, n), float(background))
+    rates[[0, 2], 0], rates[1, 1:4] = 2000, 2000
+    rates[2] /= 4
+    # The last antibody is ambient: the same in every droplet of a run.
+    counts = rng.poisson(rates[types] * np.where(np.arange(n) < n - 1, rng.lognormal(0, 0.3, (1500, 1)), 1))
+    mdata = make_mudata(adt=(counts, [f"p{i}" for i in range(n)]))
+    mdata.obs["type"], mdata.obs["run"] = np.where(types < 2, types, np.nan), np.where(types != 1, types, np.nan)
+    found = mf.tl.markers(mdata, "type").groupby("group")["feature"].agg(set)
+    assert found.tolist() == [{"p0"}, {"p1", "p2", "p3"}]
+    assert mf.tl.markers(mdata, "run").empty
 
 
 def test_strata_remove_what_a_confounded_facet_explains(cells):
@@ -103,7 +146,7 @@ def test_estimates_give_fold_changes_but_enter_no_test(cells, wrap):
         ("cell_type", {"within": "cell_type"}, "only one group within"),
         ("batch", {}, "only one group"),
         ("scmcs", {}, "tl.scmcs"),
-        ("cell_type", {"key_added": "scmcs"}, "another kind of result"),
+        ("cell_type", {"key_added": "scmcs"}, "did not write"),
     ],
 )
 def test_bad_requests_are_refused(cells, groupby, options, message):

@@ -71,7 +71,6 @@ def test_expression_is_joined_by_patient(cells, cohort, tmp_path, transposed, in
         ("time;event;HARM\n1,5;1;2\n", "Row 2 of 'time' holds '1,5'.*decimal"),
         ("time,event,HARM\n1,1,2\n3,2,1\n", "Row 3 of 'event' holds '2'"),
         ("time,event,HARM\n-1,1,2\n", "not negative"),
-        ("My cohort\ntime,event,HARM\n1,1,2\n", "first line"),
         ("months,event,HARM\n1,1,2\n", "time_key"),
         ("time,event,OTHER\n1,1,2\n", "HARM.*OTHER"),
         ("time,event,HARM,harm\n1,1,2,3\n", "twice"),

@@ -8,17 +8,18 @@ import pandas as pd
 from scipy.sparse import csr_matrix
 from scipy.stats import false_discovery_control, hypergeom
 
-from mufacet._io.tables import examples, match_names
+from mufacet._data.names import find_features
+from mufacet._io.tables import examples
 
 
-def membership(sets: Mapping[str, list[str]], background: pd.Index) -> csr_matrix:
+def membership(sets: Mapping[str, list[str]], background: pd.DataFrame) -> csr_matrix:
     """Return sets by background genes, 1 where a set holds a gene."""
     names = list(chain.from_iterable(sets.values()))
-    genes = match_names(names, background)
+    genes = find_features(names, background)
     found = genes >= 0
     if not found.any():
         raise ValueError(
-            f"No gene of the sets {examples(names)} is among the measured genes {examples(background)}. "
+            f"No gene of the sets {examples(names)} is among the measured genes {examples(background.index)}. "
             "Use sets of the same species and the same kind of identifier."
         )
     rows = np.repeat(np.arange(len(sets)), [len(members) for members in sets.values()])

@@ -1,6 +1,39 @@
 """Dense modules in a network of protein interactions."""
 
 import numpy as np
+import pandas as pd
+
+from mufacet._data.names import find_features
+from mufacet._io.tables import examples
+from mufacet._runtime.log import listing, logger
+
+
+def adjacency_of(edges: pd.DataFrame, genes: pd.DataFrame, organism: object) -> tuple[np.ndarray, str]:
+    """Give the interactions among some genes as a symmetric boolean matrix with an empty diagonal, and the organism."""
+    first, second = (find_features(edges[end], genes) for end in "ab")
+    if (first < 0).all() and (second < 0).all():
+        raise ValueError(
+            f"None of the table's interactors {examples(edges['a'])} is among the genes {examples(genes.index)}. "
+            "For STRING's protein identifiers, pass its protein.info file as `aliases=`."
+        )
+    organism = _likeliest_organism(edges[(first >= 0) | (second >= 0)], genes) if organism is None else str(organism)
+    own = (edges["organism"] == organism).to_numpy()
+    if not own.any():
+        raise ValueError(f"The table has no organism {organism!r}, only {listing(edges['organism'].unique())}.")
+    rows = own & (first >= 0) & (second >= 0) & (first != second)
+    network = np.zeros((len(genes), len(genes)), dtype=bool)
+    network[first[rows], second[rows]] = True
+    return network | network.T, organism
+
+
+def _likeliest_organism(edges: pd.DataFrame, genes: pd.DataFrame) -> str:
+    """Choose the organism that spells most of the genes as the data does: mice have Cd4, and people CD4."""
+    names = edges.melt("organism", ["a", "b"]).drop_duplicates(["organism", "value"])
+    is_exact = names["value"].isin([*genes.index, *genes.to_numpy().ravel()])
+    merits = is_exact.groupby(names["organism"]).agg(["sum", "size"]).sort_values(["sum", "size"], ascending=False)
+    if len(merits) > 1:
+        logger.warning("The table covers several organisms. Using %s; `organism=` names another.", merits.index[0])
+    return merits.index[0]
 
 
 def _core(adjacency: np.ndarray, k: int) -> np.ndarray:

@@ -1,46 +1,28 @@
-"""Peak positions, and their overlap with stretches of the genome."""
+"""Peaks in the regions of genes, with errors for names and annotations that do not fit."""
 
 import numpy as np
 import pandas as pd
 
+from mufacet._data.names import find_features
+from mufacet._data.peaks import coordinates, overlapping_pairs
 from mufacet._io.tables import examples
-
-# Longer than any chromosome, so that all of them fit on one axis.
-_CHROMOSOME_SPAN = 2**40
 
 
 def parse_peaks(names: pd.Index) -> pd.DataFrame:
-    """Read chromosome, start and end from names such as ``chr1:1-2``, ``chr1-1-2`` and ``chr1_1_2``."""
-    parts = names.astype(str).str.extract(r"^\s*(.+)[:_-](\d+)[:_-](\d+)\s*$")
-    unread = parts[0].isna().to_numpy()
-    if unread.any():
+    """Read chromosome, start and end from every name."""
+    peaks = coordinates(names)
+    if len(unread := names.delete(peaks.index)):
         raise ValueError(
-            f"{unread.sum():,} peak names, such as {examples(names[unread])}, give no position. "
+            f"{len(unread):,} peak names, such as {examples(unread)}, give no position. "
             "Name peaks as 'chr1:1-2', 'chr1-1-2' or 'chr1_1_2'."
         )
-    return pd.DataFrame({"chromosome": parts[0], "start": parts[1].astype(np.int64), "end": parts[2].astype(np.int64)})
-
-
-def _chromosomes(names: pd.Series) -> np.ndarray:
-    """Spell UCSC's and Ensembl's chromosome names alike."""
-    codes, distinct = pd.factorize(names)
-    return distinct.str.casefold().str.removeprefix("chr").str.replace(r"^m$", "mt", regex=True).to_numpy()[codes]
+    return peaks
 
 
 def overlaps(regions: pd.DataFrame, peaks: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of every region and peak that share a base; both are half-open."""
-    chromosome = pd.factorize(np.concatenate([_chromosomes(x["chromosome"]) for x in (regions, peaks)]))[0]
-    region_offset, peak_offset = np.split(chromosome.astype(np.int64) * _CHROMOSOME_SPAN, [len(regions)])
-    start, end = (regions[edge].to_numpy() + region_offset for edge in ("start", "end"))
-    peak_start, peak_end = (peaks[edge].to_numpy() + peak_offset for edge in ("start", "end"))
-
-    order = np.argsort(peak_start, kind="stable")
-    first = np.searchsorted(np.maximum.accumulate(peak_end[order]), start, side="right")
-    n_near = np.maximum(np.searchsorted(peak_start[order], end) - first, 0)
-    region = np.repeat(np.arange(len(regions)), n_near)
-    peak = order[np.arange(len(region)) + np.repeat(first - np.cumsum(n_near) + n_near, n_near)]
-    touching = peak_end[peak] > start[region]
-    if not touching.any():
+    """Return the rows of every region and peak that share a base, of which there must be some."""
+    region, peak = overlapping_pairs(regions, peaks)
+    if not len(region):
         peak_names, gene_names = (
             examples(f"{row.chromosome}:{row.start}-{row.end}" for row in x.drop_duplicates("chromosome").itertuples())
             for x in (peaks, regions)
@@ -49,4 +31,14 @@ def overlaps(regions: pd.DataFrame, peaks: pd.DataFrame) -> tuple[np.ndarray, np
             f"No peak overlaps any gene's region. Peaks lie at {peak_names} and the regions at {gene_names}. "
             "Use an annotation of the same species and genome build, with the same chromosome names."
         )
-    return region[touching], peak[touching]
+    return region, peak
+
+
+def genes_of_loci(loci: pd.DataFrame, var: pd.DataFrame) -> np.ndarray:
+    """Give each locus's position in ``var``, or -1.
+
+    An identifier comes before a name, because symbols change between releases and some are shared.
+    """
+    has_id = (loci["id"] != loci["gene"]).to_numpy()
+    by_id, by_name = np.where(has_id, find_features(loci["id"], var), -1), find_features(loci["gene"], var)
+    return np.where(by_id >= 0, by_id, np.where(has_id & np.isin(by_name, by_id), -1, by_name))

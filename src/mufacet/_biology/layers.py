@@ -1,16 +1,30 @@
 """Layers of estimates, which are dense and may be lazy, read a block at a time."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from scipy.sparse import csr_matrix, issparse
 
-from mufacet._biology.moments import CELLS, LEVEL, empty_moments, row_sizes
+from mufacet._biology.moments import CELLS, LEVEL, Sizes, empty_moments
 from mufacet._data.barcodes import pair_cells
-from mufacet._data.counts import slot_of
+from mufacet._data.counts import Layer, slot_of
 from mufacet._data.lookup import Data
 from mufacet._data.sources import Source
 from mufacet._io.matrices import RowReader
+
+_ESTIMATES = re.compile("imputed|denoised", re.IGNORECASE)
+
+
+def refuse_estimates(data: Data, layer: Layer) -> None:
+    """Refuse to test a layer of estimates, or gene activities that were summed from one."""
+    summed = data.uns.get("gene_activity", {}).get("params", {}).get("layer")
+    names = [*layer.values()] if isinstance(layer, Mapping) else [layer]
+    if any(_ESTIMATES.search(name or "") for name in [*names, summed]):
+        raise ValueError(
+            "Imputed values would make the p-values far too small. Test the observed counts. tl.markers takes fold "
+            "changes from a layer of estimates that is named in `effect_layer=`."
+        )
 
 
 def layer_reader(source: Source, layer: str) -> RowReader:
@@ -41,18 +55,17 @@ def read_blocks(reader: RowReader, rows: np.ndarray) -> Iterator[tuple[np.ndarra
         yield cells, block
 
 
-def layer_moments(data: Data, source: Source, layer: str, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    """Count each group's cells and sum their normalised estimates; ``groups`` follows the data's cells."""
-    moments = empty_moments(n_groups, len(source.columns), source.name)
+def layer_moments(
+    data: Data, source: Source, layer: str, scalings: list[Sizes], groups: np.ndarray, n_groups: int
+) -> list[np.ndarray]:
+    """Count each group's cells and sum their estimates, in each scaling; ``groups`` follows the data's cells."""
+    moments = [empty_moments(n_groups, len(source.columns), source.name) for _ in scalings]
     rows = np.where(groups >= 0, rows_in(data, source), -1)
-    total_size = 0.0
     for cells, block in read_blocks(layer_reader(source, layer), rows):
-        sizes = row_sizes(block, source.kind, np.ones(block.shape[1]))
         present, codes = np.unique(groups[cells], return_inverse=True)
-        sums = csr_matrix((1 / sizes, (codes, np.arange(len(cells)))), shape=(len(present), len(cells))) @ block
-        moments[LEVEL, present] += sums.toarray() if issparse(sums) else sums
-        total_size += sizes.sum()
-    moments[CELLS] = np.bincount(groups[rows >= 0], minlength=n_groups)[:, None]
-    if source.kind != "adt":
-        moments[LEVEL] *= total_size / max(int(np.count_nonzero(rows >= 0)), 1)
+        for own, way in zip(moments, scalings, strict=True):
+            sums = csr_matrix((1 / way.of(block), (codes, np.arange(len(cells))))) @ block
+            own[LEVEL, present] += sums.toarray() if issparse(sums) else sums
+    for own in moments:
+        own[CELLS] = np.bincount(groups[rows >= 0], minlength=n_groups)[:, None]
     return moments

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from scipy.special import stdtr
 from scipy.stats import false_discovery_control, pearson3, rankdata
 
-from mufacet._biology.moments import cell_sizes, log_scaled, power_sums, typical_sizes
+from mufacet._biology.moments import fit_scalings, log_scaled, power_sums
 from mufacet._data.dataset import Dataset
 
 POOL_PEAKS = 2000
@@ -36,7 +36,7 @@ class PairedCells:
     """The log-normalised genes and normalised peaks of the cells that have both, read in chunks."""
 
     def __init__(self, source: Dataset, rna: str, atac: str) -> None:
-        self._source, self._names, self._sizes = source, (rna, atac), typical_sizes(source)
+        self._source, self._names, self._scalings = source, (rna, atac), fit_scalings(source)
         self._always_measured: dict[str, np.ndarray] = {}
         self.n_cells = 0
         sums = [np.zeros((4, 1)), np.zeros((4, 1))]
@@ -64,7 +64,7 @@ class PairedCells:
                 counts = cells.counts[name] if paired.all() else cells.counts[name].take(paired)
                 measured = counts.panels[np.unique(counts.panel)].all(axis=0)
                 self._always_measured[name] = measured & self._always_measured.get(name, True)
-                matrices.append((counts.matrix, self._sizes[name] / cell_sizes(counts)))
+                matrices.append((counts.matrix, (1 / self._scalings[name][0].of(counts.matrix)).astype(np.float32)))
             yield log_scaled(*matrices[0]), *matrices[1]
 
     def correlations(self, gene: np.ndarray, peak: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

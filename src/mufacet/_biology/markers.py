@@ -1,13 +1,14 @@
 """Which features set each group of cells apart from the rest."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri, stdtr
 
-from mufacet._biology.moments import CELLS, DETECTED, LEVEL, SCALE, SQUARES, TOTAL, group_moments
+from mufacet._biology.moments import CELLS, DETECTED, LEVEL, SCALE, SQUARES, TOTAL, fit_scalings, group_moments
 from mufacet._data.dataset import Dataset
 
 _TINY = 1e-12
@@ -44,9 +45,14 @@ def contrast(inside: np.ndarray, outside: np.ndarray) -> Contrast:
     welch = np.sqrt((weight**2 * (scatter_in / (n_in * (n_in - 1)) + scatter_out / (n_out * (n_out - 1)))).sum(axis=0))
     pooled = (scatter_in + scatter_out) / (n_in + n_out - 2)
     # Scaling up shallow cells scales up their noise, so such a set varies more than the pool by chance alone.
-    scale_in, scale_out = inside[SCALE] / n_in, outside[SCALE] / n_out
-    shallowness = (scale_in * n_out + scale_out * n_in) / np.maximum(inside[SCALE] + outside[SCALE], _TINY)
-    student = np.sqrt((weight * pooled * np.maximum(shallowness, 1)).sum(axis=0) / total_information)
+    # A few scaled counts say little about that noise, so the deeper set's variance also tells what to expect.
+    scale_in, scale_out = (np.maximum(x[SCALE], _TINY) / n for x, n in ((inside, n_in), (outside, n_out)))
+    per_scale = np.maximum(
+        pooled * (n_in + n_out) / (scale_in * n_in + scale_out * n_out),
+        (scatter_in / scale_in + scatter_out / scale_out) / (n_in + n_out - 2),
+    )
+    variance = np.maximum(pooled, per_scale * (scale_in * n_out + scale_out * n_in) / (n_in + n_out))
+    student = np.sqrt((weight * variance).sum(axis=0) / total_information)
     # The floor keeps rounding from passing for a difference in a constant feature.
     error = np.maximum(student + np.maximum(welch - student, 0) / 3, 1e-6 * (mean_in + mean_out) + _TINY)
     # Satterthwaite's rule, for an error of which only Welch's third rests on the smaller set.
@@ -81,13 +87,22 @@ class Comparison:
         self._group = pairs % n_groups
         _, self._starts, self._stratum = np.unique(pairs // n_groups, return_index=True, return_inverse=True)
 
-    def contrasts(self, moments: np.ndarray) -> Iterator[tuple[int, Contrast]]:
-        """Yield each group's code and contrast."""
-        everyone = np.stack([part.sum(axis=1) for part in np.split(moments, self._starts[1:], axis=1)], axis=1)
+    def contrasts(self, scalings: list[np.ndarray]) -> Iterator[tuple[int, Contrast]]:
+        """Yield each group's code and its weakest contrast in the moments of some scalings."""
+        totals = [np.add.reduceat(moments, self._starts, axis=1) for moments in scalings]
         for group in np.unique(self._group):
             own = self._group == group
-            inside = moments[:, own]
-            yield int(group), contrast(inside, everyone[:, self._stratum[own]] - inside)
+            sides = ((moments[:, own], everyone[:, self._stratum[own]]) for moments, everyone in zip(scalings, totals))
+            yield int(group), reduce(_weaker, (contrast(inside, everyone - inside) for inside, everyone in sides))
+
+
+def _weaker(one: Contrast, other: Contrast) -> Contrast:
+    """Keep what two contrasts agree on: the score and fold change nearer to 0, or 0 where their signs differ."""
+    nearer = {
+        name: np.median([getattr(one, name), getattr(other, name), np.zeros(len(one.score))], axis=0)
+        for name in ("score", "log2_fold_change")
+    }
+    return replace(one, degrees_of_freedom=np.minimum(one.degrees_of_freedom, other.degrees_of_freedom), **nearer)
 
 
 def significant(result: Contrast, max_pvalue_adj: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -116,7 +131,7 @@ def marker_table(
 ) -> pd.DataFrame:
     """List each group's markers in each modality, best first; ``group`` and ``feature`` hold positions."""
     comparison = Comparison(groups, strata)
-    moments = group_moments(dataset, comparison.blocks, comparison.n_blocks)
+    moments = group_moments(dataset, fit_scalings(dataset), comparison.blocks, comparison.n_blocks)
     contrasts = ((name, *found) for name, sums in moments.items() for found in comparison.contrasts(sums))
     parts = []
     for name, group, result in contrasts:

@@ -1,6 +1,8 @@
 """Sums over groups of cells, gathered in one pass over sparse counts."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from scipy.sparse import csc_matrix, csr_matrix
@@ -15,35 +17,66 @@ CHUNK_CELLS = 8192
 # Stored values summed at a time: few enough to stay in the processor's cache.
 _PIECE_VALUES = 2**18
 _DEPTH_SAMPLE = 1000
+# Antibodies whose variance is under this many times their mean weigh about alike. If a single count weighed much,
+# it would raise a shallow cell's size, and so hide itself.
+_LEAST_DISPERSION = 10
 _MAX_SUMS = 50_000_000
 
 
-def row_sizes(matrix: csr_matrix | np.ndarray, kind: str, features: np.ndarray) -> np.ndarray:
-    """Return each cell's size: its total over some features or, for proteins, their geometric mean."""
-    weights = features.astype(np.float32)
-    if kind == "adt":
-        # One abundant antibody would dominate a total.
-        return np.exp(np.log1p(matrix) @ weights / weights.sum())
-    if kind == "other":
-        return np.ones(matrix.shape[0], dtype=np.float32)
-    totals = matrix @ weights
-    return np.where(totals > 0, totals, 1)
+@dataclass(frozen=True)
+class Sizes:
+    """How a modality's cells are brought to one depth: a cell's size is its counts times ``weights``."""
+
+    weights: np.ndarray | None
+
+    @classmethod
+    def fit(cls, counts: Counts) -> Self:
+        """Size cells on the features that all were measured on, if there are any, so that panels stay comparable."""
+        if counts.kind == "other" or not counts.measured.any():
+            return cls(None)
+        shared = np.asarray(counts.panels.all(axis=0))
+        weights, matrix = (shared if shared.any() else ~shared).astype(np.float32), counts.matrix[counts.measured]
+        # Genes and peaks are scaled to the median depth, and proteins to a geometric mean of about 1.
+        typical = 1.0
+        if counts.kind == "adt":
+            geometric = np.exp(np.log1p(matrix) @ weights / weights.sum())
+            weights, typical = weights * _steadiness(matrix, geometric), float(np.median(geometric))
+        elif _is_binary(matrix):
+            # Common peaks are 1 in most deep cells however deep they are, so the rarer half of the counts tells more.
+            n_cells = matrix.getnnz(axis=0)
+            weights = weights * (n_cells <= np.median(n_cells[matrix.indices]))
+        return cls(weights * (typical / (np.median(matrix @ weights) or 1)))
+
+    def of(self, matrix: csr_matrix | np.ndarray) -> np.ndarray:
+        """Give each cell's size."""
+        sizes = np.ones(matrix.shape[0]) if self.weights is None else (matrix @ self.weights).astype(np.float64)
+        return np.where(sizes > 0, sizes, 1)
 
 
-def cell_sizes(counts: Counts) -> np.ndarray:
-    """Size cells on the features that all were measured on, if there are any, so that panels stay comparable."""
-    shared = np.asarray(counts.panels.all(axis=0))
-    return row_sizes(counts.matrix, counts.kind, shared if shared.any() else ~shared)
+def _is_binary(matrix: csr_matrix) -> bool:
+    return bool((matrix.data == 1).all())
 
 
-def typical_sizes(source: Dataset) -> dict[str, float]:
-    """Return the size to which each modality's cells are scaled: the median, or 1 for proteins (a log-ratio)."""
-    return {
-        name: float(np.median(cell_sizes(counts)[counts.measured]))
-        if counts.kind != "adt" and counts.measured.any()
-        else 1.0
-        for name, counts in source.sample(_DEPTH_SAMPLE, 0).counts.items()
-    }
+def _steadiness(matrix: csr_matrix, rough_sizes: np.ndarray) -> np.ndarray:
+    """Weigh each antibody's count by how precisely it tells a cell's size: by its mean over its variance.
+
+    The size is then that of the background, to which a lineage's markers add little.
+    """
+    _, mean, squares = np.array(power_sums(matrix, np.median(rough_sizes) / rough_sizes, 2)) / matrix.shape[0]
+    return (mean / np.maximum(squares - mean**2 + _LEAST_DISPERSION * mean, 1e-12)).astype(np.float32)
+
+
+def fit_scalings(dataset: Dataset) -> dict[str, list[Sizes]]:
+    """Learn from a sample of the cells the ways in which each modality is normalised, the usual one first.
+
+    Some values grow less than in proportion to a cell's size: antibodies whose background is the same in every
+    droplet, and peaks stored as 0 or 1. Scaling raises them in small cells, so they are also taken as they are.
+    """
+    scalings = {}
+    for name, counts in dataset.sample(_DEPTH_SAMPLE, 0).counts.items():
+        saturates = counts.kind == "adt" or _is_binary(counts.matrix)
+        scalings[name] = [Sizes.fit(counts), Sizes(None)] if saturates else [Sizes.fit(counts)]
+    return scalings
 
 
 def log_scaled(matrix: csr_matrix, factors: np.ndarray) -> csr_matrix:
@@ -63,9 +96,9 @@ def power_sums(matrix: csr_matrix, factors: np.ndarray, highest: int) -> list[np
     return sums
 
 
-def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float, features: np.ndarray | None) -> None:
+def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, sizes: Sizes, features: np.ndarray | None) -> None:
     groups = np.where(counts.measured, groups, -1)
-    factors = size / cell_sizes(counts).astype(np.float64)
+    factors = 1 / sizes.of(counts.matrix)
     matrix, panels = counts.matrix, counts.panels.astype(np.float64)
     if features is not None:
         matrix, panels = matrix[:, features], panels[:, features]
@@ -75,9 +108,10 @@ def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, size: float
     for group, rows in _pieces(groups, piece_values // values_a_cell):
         block = matrix[rows]
         detected, level, squares = power_sums(block, factors[rows], 2)
-        # Genes and peaks stay linear: the mean logarithm of sparse counts rises with depth, whatever the scaling.
+        # Scaled counts stay linear: the mean logarithm of small counts rises with depth, whatever the scaling.
+        # Antibodies that are not scaled need it, or the few cells with clumps of them would decide.
         total = level
-        if counts.kind == "adt":
+        if counts.kind == "adt" and sizes.weights is None:
             _, total, squares = power_sums(log_scaled(block, factors[rows]), np.ones(len(rows)), 2)
         cells, scale = (np.bincount(counts.panel[rows], x, len(panels)) @ panels for x in (None, factors[rows]))
         for moment, part in enumerate((cells, detected, level, total, squares, scale)):
@@ -93,18 +127,24 @@ def _pieces(groups: np.ndarray, size: int) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def group_moments(
-    dataset: Dataset, groups: np.ndarray, n_groups: int, features: Mapping[str, np.ndarray] | None = None
-) -> dict[str, np.ndarray]:
-    """Return each modality's moments by groups by features; groups are coded in the data set's order, -1 for none.
+    dataset: Dataset,
+    scalings: Mapping[str, list[Sizes]],
+    groups: np.ndarray,
+    n_groups: int,
+    features: Mapping[str, np.ndarray] | None = None,
+) -> dict[str, list[np.ndarray]]:
+    """Return each modality's moments by groups by features, for each of its scalings.
 
-    ``features`` limits the sums to some of each modality's. Cells are still sized on all.
+    Groups are coded in the data set's order, -1 for none. ``features`` limits the sums to some of each modality's.
+    Cells are still sized on all.
     """
-    sizes = typical_sizes(dataset)
-    moments = {name: empty_moments(n_groups, len(x), name) for name, x in (features or dataset.var_names).items()}
+    widths = {name: len(x) for name, x in (features or dataset.var_names).items()}
+    moments = {name: [empty_moments(n_groups, width, name) for _ in scalings[name]] for name, width in widths.items()}
     # Cells in memory come as one chunk, which is not a copy.
     for cells in dataset.chunks(dataset.n_cells if dataset.in_memory else CHUNK_CELLS):
-        for name, sums in moments.items():
-            _add_cells(sums, cells.counts[name], groups[cells.index], sizes[name], features[name] if features else None)
+        for name, own in moments.items():
+            for sums, way in zip(own, scalings[name], strict=True):
+                _add_cells(sums, cells.counts[name], groups[cells.index], way, features[name] if features else None)
     return moments
 
 

@@ -1,7 +1,6 @@
-"""The cells, groups, features and genes that a user names."""
+"""The groups, modalities and features that a user names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,13 +10,13 @@ from mufacet import _keys
 from mufacet._data.chunk import Kind
 from mufacet._data.kinds import resolve_name
 from mufacet._data.lookup import Data, as_list, obs_column
+from mufacet._data.names import SYMBOL_COLUMNS, find_features, names_in, plain_names
 from mufacet._data.sources import Source, find_sources, named_sources
-from mufacet._io.tables import examples, find_column, match_names
-from mufacet._results.stored import facet_columns, get_result
+from mufacet._io.tables import examples
+from mufacet._results.stored import facet_columns
 from mufacet._runtime.log import listing
 
 Features = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-Genes: TypeAlias = str | Iterable[str] | Mapping[str, Iterable[str]] | pd.DataFrame
 
 MAX_GROUPS = 1000
 
@@ -63,7 +62,7 @@ def source_of(data: Data, kind: Kind, modality: str | None) -> Source:
 
 def locate(sources: Sequence[Source], features: Features) -> dict[str, np.ndarray]:
     """Find features' positions in each modality; a name that comes with no modality is taken from all that have it."""
-    names = {source.name: source.var.index for source in sources}
+    names = {source.name: source.var for source in sources}
     kinds = {source.name: source.kind for source in sources}
     requests: Iterable[tuple[str | None, str | Sequence[str]]]
     requests = features.items() if isinstance(features, Mapping) else [(None, features)]
@@ -73,7 +72,7 @@ def locate(sources: Sequence[Source], features: Features) -> dict[str, np.ndarra
         if modality is not None and resolved is None:
             raise ValueError(f"Unknown modality {modality!r}. Use one of {listing(names)}.")
         wanted = as_list(wanted)
-        found = {name: match_names(wanted, names[name]) for name in ([resolved] if resolved else names)}
+        found = {name: find_features(wanted, names[name]) for name in ([resolved] if resolved else names)}
         absent = np.all([positions < 0 for positions in found.values()], axis=0)
         if absent.any():
             raise KeyError(f"The features {examples(np.array(wanted)[absent])} are not in {listing(found)}.")
@@ -83,44 +82,19 @@ def locate(sources: Sequence[Source], features: Features) -> dict[str, np.ndarra
     return {name: positions for name, positions in located.items() if len(positions)}
 
 
-def gene_lists(data: Data, genes: Genes, modality: str | None, n_top: int | None) -> dict[str, pd.Index]:
-    """Return named lists of genes; ``n_top`` shortens only those of a ranked table."""
-    if isinstance(genes, str):
-        if genes not in data.uns and any(genes in source.var.index for source in find_sources(data).values()):
-            return {"genes": pd.Index([genes])}
-        result = get_result(data, genes, "tl.markers")
-        if "table" not in result:
-            raise ValueError(
-                f"uns[{genes!r}] is not a list of genes. Pass the table of tl.markers or tl.informative_features, "
-                "or the 'markers' of tl.explain_facets."
-            )
-        genes = result["table"]
-    if isinstance(genes, pd.DataFrame):
-        lists = _table_lists(data, genes, modality, n_top)
-    else:
-        lists = dict(genes) if isinstance(genes, Mapping) else {"genes": genes}
-    named = {str(key): pd.Index(as_list(names), dtype=object).astype(str).unique() for key, names in lists.items()}
-    if not any(map(len, named.values())):
-        raise ValueError("There are no genes to analyse. Pass `genes=`, or find markers with looser thresholds.")
-    return named
+def readable_names(var: pd.DataFrame) -> pd.Index:
+    """Give each feature's symbol where the index holds identifiers, as in CELLxGENE's files, and else its name."""
+    names, symbols = plain_names(var.index), names_in(var, SYMBOL_COLUMNS)
+    return names if symbols is None else names.where(symbols.isin(["nan", "None", ""]), symbols)
 
 
-def _table_lists(data: Data, table: pd.DataFrame, modality: str | None, n_top: int | None) -> dict:
-    column = next((name for name in ("feature", "gene") if name in table.columns), None)
-    if column is None:
-        raise ValueError(f"A table of genes needs a column 'feature' or 'gene'; this one has {listing(table.columns)}.")
-    # Pooled with the rises, the falls would credit a group with the very programs that it lacks.
-    if "log2_fold_change" in table.columns and (table["log2_fold_change"] > 0).any():
-        table = table[table["log2_fold_change"] > 0]
-    if "modality" in table.columns:
-        table = table[table["modality"] == source_of(data, "rna", modality).name]
-    groups = find_column(table, ["group", "factor", "cluster", "module"])
-    labels = np.full(len(table), "genes") if groups is None else groups.astype(str).to_numpy()
-    if "facet" in table.columns:
-        labels = (table["facet"].astype(str) + " " + labels).to_numpy()
-    return {key: names.iloc[:n_top] for key, names in table[column].groupby(labels, sort=False)}
-
-
-def pooled(lists: Mapping[str, pd.Index]) -> pd.Index:
-    """Return every gene of some lists once."""
-    return pd.Index(np.concatenate([names.to_numpy() for names in lists.values()])).unique()
+def add_symbols(table: pd.DataFrame, data: Data, kinds: Mapping[str, Kind]) -> None:
+    """Put ``feature_name`` beside a table's ``feature``, if any modality keeps its symbols in a column."""
+    sources = named_sources(find_sources(data), kinds)
+    if all(names_in(source.var, SYMBOL_COLUMNS) is None for source in sources):
+        return
+    symbols = table["feature"].to_numpy(dtype=object, copy=True)
+    for source in sources:
+        own = (table["modality"] == source.name).to_numpy()
+        symbols[own] = readable_names(source.var)[find_features(symbols[own], source.var)]
+    table.insert(table.columns.get_loc("feature") + 1, "feature_name", symbols)

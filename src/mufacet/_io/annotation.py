@@ -1,131 +1,119 @@
-"""Gene positions from GTF, GFF3 and BED files."""
+"""Gene positions from GTF, GFF3, BED and UCSC's files, and from tables."""
 
-import csv
 import re
-from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from mufacet._io.gtf import read_gtf
 from mufacet._io.tables import (
     File,
     Table,
     column,
+    fields_of,
     find_column,
+    find_header,
+    first_lines,
     is_blank,
+    names_of,
     numbers,
     open_text,
     read_table,
     refuse,
     separator,
+    simplified,
 )
 
-_NAME_KEYS = ["gene_name", "gene", "Name", "gene_id"]
-_ATTRIBUTES = {key: re.compile(rf'(?:^|[;"])\s*{key}[ =]+"*([^";]+)', re.IGNORECASE) for key in _NAME_KEYS}
+# In UCSC's tables "name" is the transcript.
+_NAMES = ["gene_name", "gene_symbol", "gene", "symbol", "name2", "name", "gene_id"]
+_IDS = ["gene_id"]
+_CHROMOSOMES = ["chromosome", "chrom", "chr", "seqname", "seqnames"]
+_STARTS, _ENDS = ["start", "chromStart", "txStart"], ["end", "chromEnd", "txEnd"]
+# Cell Ranger, Signac, ChIPseeker and HOMER list peaks, each with its nearest gene.
+_OF_PEAKS = ["peak_type", "distance", "distance_to_tss", "peak", "peak_id", "query_region"]
 _STRANDS = {"+": False, "1": False, "+1": False, ".": False, "*": False, "-": True, "-1": True}
+# Formats with no header, by their fields (n a number, s a strand, t other text), with the names of their columns.
+_GTF = ".[ts].nn.s.."
+_TRANSCRIPT = "name chrom strand txStart txEnd"
+_LAYOUTS = {
+    "n..snnnnn...[tn]tt": f"bin {_TRANSCRIPT} . . . . . . name2",  # refGene, ncbiRefSeq
+    "..snnnnn...[tn]tt": f"{_TRANSCRIPT} . . . . . . name2",  # extended genePred
+    "n..snnnnn": f"bin {_TRANSCRIPT}",
+    "t..snnnnn": f"gene_name {_TRANSCRIPT}",  # refFlat
+    "..snnnnn": _TRANSCRIPT,  # genePred, knownGene
+    ".nn.s(?!s)": "chrom start end name strand",
+    ".nn.": "chrom start end name score strand",  # BED
+}
 
 
 def read_genes(annotation: Table) -> pd.DataFrame:
     """Read gene, id, chromosome, start, end (0-based, half-open) and reverse, with one row a locus."""
     table = read_table(annotation) if isinstance(annotation, pd.DataFrame) else _read_file(annotation)
-    genes = column(table, ["gene_name", "gene", "symbol", "name", "gene_id"])
-    ids, strand = find_column(table, ["gene_id"]), find_column(table, ["strand"])
-    start, end = column(table, ["start", "chromStart", "txStart"]), column(table, ["end", "chromEnd", "txEnd"])
+    if (telling := find_column(table, _OF_PEAKS)) is not None:
+        raise ValueError(
+            f"The column {telling.name!r} shows that this table lists peaks with the genes near them, and not where "
+            "the genes lie. Pass the gene annotation, such as genes/genes.gtf.gz of the Cell Ranger reference."
+        )
+    genes, chromosomes = names_of(column(table, _NAMES)), names_of(column(table, _CHROMOSOMES))
+    ids, strand = find_column(table, _IDS), find_column(table, ["strand"])
+    start, end = column(table, _STARTS), column(table, _ENDS)
     first, last = numbers(start), numbers(end)
     refuse(start, ~(first % 1 == 0), "Positions must be whole numbers.")
     refuse(end, ~((last % 1 == 0) & (last >= first)), "An end must be a whole number, not before its start.")
     reverse = np.zeros(len(table), dtype=bool)
     if strand is not None:
-        parsed = strand.astype(object).where(strand.notna(), ".").astype(str).str.strip().map(_STRANDS)
+        parsed = names_of(strand).fillna(".").map(_STRANDS)
         refuse(strand, parsed.isna(), "A strand must be '+', '-' or '.'.")
         reverse = parsed.to_numpy(dtype=bool)
+    # R's "NA" and BED's "." on several chromosomes stand for no name. In one place, "NA" is a gene.
+    for blank in ("NA", "."):
+        genes = genes.mask((genes == blank) & (chromosomes[genes == blank].nunique() > 1))
+    ids = genes if ids is None else names_of(ids)
     loci = pd.DataFrame(
         {
-            "gene": _texts(genes),
-            "id": _texts(genes if ids is None else ids),
-            "chromosome": _texts(column(table, ["chromosome", "chrom", "chr", "seqname", "seqnames"])),
+            "gene": np.where(genes.isna(), ids, genes),
+            "id": np.where(ids.isna(), genes, ids),
+            "chromosome": chromosomes.to_numpy(),
             "start": first.astype(np.int64),
             "end": last.astype(np.int64),
             "reverse": reverse,
         }
     )
-    return loci[genes.notna().to_numpy()].reset_index(drop=True)
-
-
-def _texts(values: pd.Series) -> np.ndarray:
-    return values.astype(str).str.strip().to_numpy(dtype=object)
+    return loci.dropna().reset_index(drop=True)
 
 
 def _read_file(file: File) -> pd.DataFrame:
-    with open_text(file) as text:
-        lines = (
-            (number, line)
-            for number, line in enumerate(text, start=1)
-            if not line.startswith(("#", "track ", "browser ")) and not is_blank(line)
-        )
-        number, first = next(lines, (0, ""))
-        sep = separator(first)
-        records = chain([(number, first)], lines)
-        fields = _fields(first, sep)
-        if len(fields) >= 9 and fields[3].isdigit() and fields[4].isdigit() and not fields[1].isdigit():
-            return _read_gtf(records, sep, Path(file).name)
-        if len(fields) >= 4 and fields[1].isdigit():
-            rows = {number: _fields(line, sep)[:6] for number, line in records}
-            table = pd.DataFrame(rows.values(), index=list(rows))
-            # Gene lists are often written with the strand straight after the name, where BED has a score.
-            last = ["strand", "other"] if 4 in table and table[4].isin(["+", "-"]).any() else ["score", "strand"]
-            return table.set_axis(["chromosome", "start", "end", "name", *last][: table.shape[1]], axis=1)
-    if not any(field.casefold().endswith("start") for field in fields):
-        raise ValueError(
-            f"Line {number} of {Path(file).name}, {first.strip()[:80]!r}, is not GTF (9 fields separated by tabs), "
-            "BED (chromosome, start, end, gene name and optionally score and strand) or a header that names those."
-        )
-    return read_table(file)
-
-
-def _fields(line: str, sep: str) -> list[str]:
-    return [field.strip() for field in next(csv.reader([line.strip(" \n")], delimiter=sep, skipinitialspace=True))]
-
-
-def _read_gtf(records: Iterable[tuple[int, str]], sep: str, name: str) -> pd.DataFrame:
-    """Read the gene records or, as UCSC's files have none, the span of each gene's transcripts and exons."""
-    genes: dict[int, list[str]] = {}
-    parts: dict[int, list[str]] = {}
-    for number, line in records:
-        if line.startswith(">"):  # GFF3 may end in sequences
-            break
-        fields = line.split(sep, 8)
-        if len(fields) < 9:
-            raise ValueError(f"Line {number} of {name} has {len(fields)} fields, where GTF has 9. Is it cut short?")
-        feature = fields[2].strip('" ').casefold()
-        if feature.endswith("gene"):
-            genes[number] = fields
-        elif not genes and feature in ("transcript", "exon"):
-            parts[number] = fields
-    rows = genes or parts
-    if not rows:
-        raise ValueError(f"{name} has no gene, transcript or exon records. Use a gene annotation.")
-    raw = pd.DataFrame(rows.values(), index=list(rows))
-    chromosome, start, end, strand = (raw[i].str.strip('" ') for i in (0, 3, 4, 6))
-    table = pd.DataFrame(
-        {
-            "gene_name": [_attribute(text, _NAME_KEYS) for text in raw[8]],
-            "gene_id": [_attribute(text, ["gene_id", *_NAME_KEYS]) for text in raw[8]],
-            "chromosome": chromosome,
-            "strand": strand,
-            "start": numbers(start.rename("start")) - 1,
-            "end": numbers(end.rename("end")),
-        }
+    lines = first_lines(file)
+    shapes = {number: _shape(line) for number, line in lines.items() if not line.startswith("#")}
+    for number, shape in shapes.items():
+        if re.match(_GTF, shape):
+            return read_gtf(file, separator(lines[number]), number)
+    text, values = [*_NAMES, *_IDS, *_CHROMOSOMES], [*_STARTS, *_ENDS, "strand", *_OF_PEAKS]
+    names = fields_of(lines.get(find_header(lines, [*text, *values]), ""))
+    if {*map(simplified, names)} & {*map(simplified, [*_STARTS, *_OF_PEAKS])}:
+        return read_table(file, text=text, values=values, only=True)
+    for number, shape in shapes.items():
+        for pattern, columns in _LAYOUTS.items():
+            if re.match(pattern, shape):
+                return _read_headless(file, number, separator(lines[number]), columns.split()[: len(shape)])
+    number = next(iter(shapes), 0)
+    raise ValueError(
+        f"Line {number} of {Path(file).name}, {lines.get(number, '').strip()[:80]!r}, is not GTF (9 fields separated "
+        "by tabs), BED (chromosome, start, end, gene name and optionally score and strand), one of UCSC's gene "
+        "tables, or a header that names a chromosome, start, end and gene."
     )
-    if table["gene_name"].isna().all():
-        raise ValueError(f"No record of {name} names its gene with any of the attributes {_NAME_KEYS}.")
-    if genes:
-        return table
-    loci = table.groupby(["gene_name", "gene_id", "chromosome", "strand"], sort=False, as_index=False)
-    return loci.agg({"start": "min", "end": "max"})
 
 
-def _attribute(text: str, keys: list[str]) -> str | None:
-    return next((found[1].strip() for key in keys if (found := _ATTRIBUTES[key].search(text))), None)
+def _shape(line: str) -> str:
+    return "".join("n" if x.isdigit() else "s" if x in ("+", "-", ".", "?") else "t" for x in fields_of(line))
+
+
+def _read_headless(file: File, first_line: int, sep: str, columns: list[str]) -> pd.DataFrame:
+    with open_text(file) as text:
+        rows = {
+            number: fields_of(line, sep)[: len(columns)]
+            for number, line in enumerate(text, start=1)
+            if number >= first_line and not line.startswith(("#", "track ", "browser ")) and not is_blank(line)
+        }
+    return pd.DataFrame(rows.values(), list(rows), columns)

@@ -6,22 +6,11 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from mufacet._io.tables import (
-    Table,
-    column,
-    examples,
-    find_column,
-    header,
-    match_names,
-    numbers,
-    read_table,
-    refuse,
-    simplified,
-    words,
-)
+from mufacet._io.tables import Table, column, find_column, header, names_of, numbers, read_table, refuse, words
 
+_STRING_API = ("preferredName_A", "preferredName_B")
 _PARTNERS = [
-    ("preferredName_A", "preferredName_B"),
+    _STRING_API,
     ("Official Symbol Interactor A", "Official Symbol Interactor B"),
     ("official_symbol_a", "official_symbol_b"),
     ("source_genesymbol", "target_genesymbol"),
@@ -32,63 +21,68 @@ _PARTNERS = [
     ("source", "target"),
     ("from", "to"),
 ]
+_ORGANISMS = [
+    ("Organism ID Interactor A", "Organism ID Interactor B"),
+    ("Organism Interactor A", "Organism Interactor B"),
+    ("Organism Name Interactor A", "Organism Name Interactor B"),
+    ("organism_a_id", "organism_b_id"),
+    ("organism_a", "organism_b"),
+    ("ncbi_tax_id_source", "ncbi_tax_id_target"),
+]
 _SCORES = ["score", "weight"]
 _STRING_SCORE = "combined_score"
 _STRING_MEDIUM_CONFIDENCE = 0.4
 _BIOGRID_TYPE = "Experimental System Type"
+_ALIASES = ["string_protein_id", "protein_external_id", "id"], ["preferred_name", "gene", "symbol"]
 
 
-def read_network(
-    table: Table,
-    genes: pd.Index,
-    *,
-    columns: Sequence[str] | None = None,
-    aliases: Table | None = None,
-    min_score: float | None = None,
-) -> np.ndarray:
-    """Read the interactions among some genes as a symmetric boolean matrix with an empty diagonal."""
-    useful = {simplified(name) for name in chain(columns or (), *_PARTNERS, _SCORES, [_STRING_SCORE, _BIOGRID_TYPE])}
-    edges = read_table(table, lambda name: simplified(name) in useful)
-    if columns is None:
-        columns = next((pair for pair in _PARTNERS if all(find_column(edges, [x]) is not None for x in pair)), None)
-    if columns is None or len(columns) != 2:
+def read_edges(
+    table: Table, *, columns: Sequence[str] | None = None, aliases: Table | None = None, min_score: float | None = None
+) -> pd.DataFrame:
+    """Read the names ``a`` and ``b`` of trusted interactions within one ``organism``, which is "" if not given."""
+    names = list(chain(columns or (), *_PARTNERS, *_ORGANISMS))
+    edges = read_table(table, text=names, values=[*_SCORES, _STRING_SCORE, _BIOGRID_TYPE], only=True)
+    partners = _pair(edges, _PARTNERS) if columns is None else [names_of(column(edges, [name])) for name in columns]
+    if len(partners) != 2:
         raise ValueError(
-            f"The interacting genes were not found in the table's header {header(edges)}, which must "
-            "be its first line. Name their two columns with `columns=`."
+            f"The interacting genes were not found in the table's header {header(edges)}. "
+            "Name their two columns with `columns=`."
         )
-    partners = [column(edges, [name]) for name in columns]
-    first, second = (_positions(names, genes, aliases) for names in partners)
-    if (first < 0).all() and (second < 0).all():
-        raise ValueError(
-            f"None of the table's interactors {examples(partners[0])} is among the genes {examples(genes)}. "
-            "For STRING's protein identifiers, pass its protein.info file as `aliases=`."
-        )
-    rows = np.flatnonzero((first >= 0) & (second >= 0) & (first != second))
-    rows = rows[_trusted(edges, min_score)[rows]]
-    network = np.zeros((len(genes), len(genes)), dtype=bool)
-    network[first[rows], second[rows]] = True
-    return network | network.T
+    if aliases is not None:
+        info = read_table(aliases, text=chain(*_ALIASES), only=True)
+        gene_of = dict(zip(*(names_of(column(info, usual)) for usual in _ALIASES)))
+        partners = [names.map(gene_of).fillna(names) for names in partners]
+    own, other = [names.fillna("").to_numpy() for names in _pair(edges, _ORGANISMS)] or ("", "")
+    found = pd.DataFrame({"a": partners[0].to_numpy(), "b": partners[1].to_numpy(), "organism": own})
+    # A virus's protein may share its name with a gene of the host, as HIV's tat does.
+    return found[_trusted(edges, min_score) & (own == other)]
 
 
-def _positions(names: pd.Series, genes: pd.Index, aliases: Table | None) -> np.ndarray:
-    if aliases is None:
-        return match_names(names, genes)
-    table = read_table(aliases)
-    gene_of = match_names(column(table, ["preferred_name", "gene", "symbol"]), genes)
-    return np.append(gene_of, -1)[match_names(names, column(table, ["string_protein_id", "protein_external_id", "id"]))]
+def _pair(edges: pd.DataFrame, usual: list[tuple[str, str]]) -> list[pd.Series]:
+    """Give the first pair of columns that the table has, or none."""
+    for names in usual:
+        if len(found := [values for name in names if (values := find_column(edges, [name])) is not None]) == 2:
+            return [names_of(values) for values in found]
+    return []
 
 
 def _trusted(edges: pd.DataFrame, min_score: float | None) -> np.ndarray:
     kind = find_column(edges, [_BIOGRID_TYPE])
     trusted = np.ones(len(edges), dtype=bool) if kind is None else (words(kind) != "genetic").to_numpy()
-    string = find_column(edges, [_STRING_SCORE])
+    is_api = find_column(edges, _STRING_API) is not None
+    string = find_column(edges, [_STRING_SCORE, "score"] if is_api else [_STRING_SCORE])
     if string is not None:
         score = numbers(string)
         limit = _STRING_MEDIUM_CONFIDENCE if min_score is None else min_score
-        # STRING's downloads give thousandths, and its web site fractions.
+        # STRING's downloads give thousandths, and its web site and API fractions.
         scale = 1000 if (score > 1).any() and not (score % 1 > 0).any() else 1
         refuse(string, score > scale, "Scores must all be fractions, or all whole numbers up to 1000.")
-        return trusted & (score / scale >= limit / (1000 if limit > 1 else 1))
-    if min_score is None:
+        score, limit = score / scale, limit / (1000 if limit > 1 else 1)
+    elif min_score is not None:
+        score, limit = numbers(column(edges, _SCORES, "Or leave out `min_score`.")), min_score
+    else:
         return trusted
-    return trusted & (numbers(column(edges, _SCORES, "Or leave out `min_score`.")) >= min_score)
+    if len(score) and not (score >= limit).any():
+        highest = np.nanmax(score, initial=0)
+        raise ValueError(f"No interaction has a score of {limit:g}; the highest is {highest:g}. Lower `min_score`.")
+    return trusted & (score >= limit)

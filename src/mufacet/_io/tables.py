@@ -1,13 +1,15 @@
-"""Users' delimited text files, and names matched across them."""
+"""Users' delimited text files."""
 
 import csv
 import gzip
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TextIO, TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,22 +17,39 @@ import pandas as pd
 File = str | PathLike[str]
 Table: TypeAlias = File | pd.DataFrame
 
-_BLANKS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "[not available]"]
+# cBioPortal also writes any words in square brackets, such as "[Not Applicable]".
+_BLANKS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "'--", "unknown", "not reported"]
+# Punctuation, and the "hg38.knownGene." that UCSC puts before the columns of joined tables.
+_DECORATION = re.compile(r"^#?[a-z][a-zA-Z]+\d+\.\w+\.|[\W_]")
 _CHUNK_ENTRIES = 2_000_000
+# A header is looked for among this many lines, and by this many characters of each.
+_HEAD_LINES = 100
+_HEAD_CHARACTERS = 10_000
 
 
 @contextmanager
-def open_text(file: File) -> Iterator[TextIO]:
-    """Open plain or gzipped UTF-8 text, with or without a byte-order mark."""
+def open_text(file: File) -> Iterator[IO[str]]:
+    """Open plain, gzipped or zipped UTF-8 text, with or without a byte-order mark."""
     path = Path(file).expanduser()
-    opener = gzip.open if path.suffix.lower() in (".gz", ".bgz") else open
+    opener = {".gz": gzip.open, ".bgz": gzip.open, ".zip": _open_zipped}.get(path.suffix.lower(), open)
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as text:
+        with opener(path, "rt", encoding="utf-8-sig") as text:  # type: ignore[operator]
             yield text
-    except (UnicodeDecodeError, gzip.BadGzipFile, EOFError) as error:
+    except (UnicodeDecodeError, gzip.BadGzipFile, zipfile.BadZipFile, EOFError) as error:
         raise ValueError(
-            f"{path.name} cannot be read as UTF-8 text ({error}). Save it as UTF-8, named .gz only if it is gzipped."
+            f"{path.name} cannot be read as UTF-8 text ({error}). Save it as UTF-8 text, named .gz or .zip only if "
+            "it is compressed so."
         ) from None
+
+
+@contextmanager
+def _open_zipped(path: Path, _mode: str, encoding: str) -> Iterator[IO[str]]:
+    with zipfile.ZipFile(path) as archive:
+        files = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+        if len(files) != 1:
+            raise ValueError(f"{path.name} holds {len(files)} files {examples(files)}. Unzip it, and pass one of them.")
+        with zipfile.Path(archive, files[0]).open(encoding=encoding) as text:
+            yield text
 
 
 def separator(line: str) -> str:
@@ -47,37 +66,75 @@ def is_blank(line: str) -> bool:
     return not line.strip(' \t\n;,|"')
 
 
-def read_table(table: Table, keep: Callable[[str], bool] = lambda name: True) -> pd.DataFrame:
-    """Read a table whose first line is its header; of a file, only the columns whose names pass ``keep``.
+def fields_of(line: str, sep: str | None = None) -> list[str]:
+    """Split one line, by default at its own :func:`separator`."""
+    fields = next(csv.reader([line.strip(" \n")], delimiter=sep or separator(line), skipinitialspace=True))
+    return [field.strip() for field in fields]
 
-    A file's first column stays text, since it often holds identifiers, and the index holds its line numbers.
+
+def first_lines(file: File) -> dict[int, str]:
+    """Give a file's first lines that are not blank, by their numbers."""
+    with open_text(file) as text:
+        lines = ((i, line) for i, line in enumerate(text, start=1) if not is_blank(line) and not line.startswith("##"))
+        return dict(islice(lines, _HEAD_LINES))
+
+
+def find_header(lines: dict[int, str], expected: Iterable[str]) -> int:
+    """Give the number of the line that names most of the expected columns; titles and comments may come before it."""
+    # A name with no letter, such as a patient's number, could as well be a value.
+    wanted = {name for name in map(simplified, expected) if name.strip("0123456789")}
+
+    def merit(number: int) -> tuple[int, bool, bool]:
+        names = [simplified(name) for name in fields_of(lines[number][:_HEAD_CHARACTERS])]
+        # A row of values may begin with an expected name, such as a gene's.
+        n_found = len(wanted.intersection(names)) if wanted.intersection(names[1:]) else 0
+        has_columns = any(names[1:]) and separator(lines[number]) != " "
+        return n_found, not lines[number].lstrip('"').startswith("#"), has_columns
+
+    return max(lines, key=merit, default=0)
+
+
+def read_table(
+    table: Table, *, text: Iterable[str] = (), values: Iterable[str] = (), only: bool = False
+) -> pd.DataFrame:
+    """Read a table whose header has some of the columns ``text`` and ``values``; with ``only``, no others.
+
+    A file's first column and the ``text`` columns are read as they are written. The index holds its line numbers.
     """
     if isinstance(table, pd.DataFrame):
         return table.rename(columns=str)
-    with open_text(table) as text:
-        lines = enumerate(iter(text.readline, ""), start=1)
-        first, line = next(((i, x) for i, x in lines if not is_blank(x) and not x.startswith("##")), (0, ""))
-        sep = separator(line)
-        names = [name.strip() for name in next(csv.reader([line.strip(" \n")], delimiter=sep, skipinitialspace=True))]
+    literal = {simplified(name) for name in text}
+    expected = literal | {simplified(name) for name in values}
+    lines = first_lines(table)
+    if not lines:
+        raise ValueError(f"{Path(table).name} is empty.")
+    first = find_header(lines, expected)
+    names = fields_of(lines[first])
+    # R writes row names with no heading, which moves each column on by one.
+    as_text = {0, *(i + shift for i, name in enumerate(names) if simplified(name) in literal for shift in (0, 1))}
+    # One spare column tells such row names from a trailing separator.
+    columns = range(len(names) + 1)
+    with open_text(table) as stream:
+        for _ in range(first):
+            stream.readline()
         try:
             chunks = pd.read_csv(
-                text,
-                sep=sep,
-                # One spare column tells R's unnamed row names from a trailing separator.
-                names=range(len(names) + 1),
-                dtype={0: str},
+                stream,
+                sep=separator(lines[first]),
+                names=columns,
+                dtype=dict.fromkeys(as_text, object),
                 keep_default_na=False,
-                na_values=["", "NA"],
+                na_values={i: [""] if i in as_text else ["", "NA", "NaN"] for i in columns},
                 skipinitialspace=True,
                 skip_blank_lines=False,
                 low_memory=False,
-                chunksize=max(1000, _CHUNK_ENTRIES // (len(names) + 1)),
+                chunksize=max(1000, _CHUNK_ENTRIES // len(columns)),
             )
-            rows = pd.concat([_named(chunk, names, keep) for chunk in chunks])
+            rows = pd.concat([_named(chunk, names, expected if only else None) for chunk in chunks])
         except pd.errors.ParserError as error:
             raise ValueError(
-                f"The rows of {Path(table).name} do not fit its header {examples(names)} ({str(error).strip()}). "
-                "The header must be the first line, and a value that holds the separator needs quotes."
+                f"The rows of {Path(table).name} do not fit the header {examples(names)} in line {first} "
+                f"({str(error).strip()}). Each column needs a name, and a value that holds the separator needs quotes."
             ) from None
     rows.index += first + 1
     rows.attrs["header"] = examples(names, 12)
@@ -89,7 +146,7 @@ def header(table: pd.DataFrame) -> str:
     return table.attrs.get("header") or examples(table.columns, 12)
 
 
-def _named(rows: pd.DataFrame, names: list[str], keep: Callable[[str], bool]) -> pd.DataFrame:
+def _named(rows: pd.DataFrame, names: list[str], kept: set[str] | None) -> pd.DataFrame:
     if not isinstance(rows.index, pd.RangeIndex):
         raise pd.errors.ParserError("they have more fields")
     rows = rows.dropna(how="all")
@@ -99,12 +156,13 @@ def _named(rows: pd.DataFrame, names: list[str], keep: Callable[[str], bool]) ->
         names = ["", *names]
     else:
         raise pd.errors.ParserError("some have one field more")
-    return rows.set_axis(names, axis=1).loc[:, [keep(name) for name in names]]
+    rows = rows.set_axis(names, axis=1)
+    return rows if kept is None else rows.loc[:, [simplified(name) in kept for name in names]]
 
 
 def simplified(name: str) -> str:
     """Reduce a column's name to its lower-case letters and digits."""
-    return re.sub(r"[\W_]", "", name).casefold()
+    return _DECORATION.sub("", name).casefold()
 
 
 def find_column(table: pd.DataFrame, names: Iterable[str]) -> pd.Series | None:
@@ -125,8 +183,8 @@ def column(table: pd.DataFrame, names: Sequence[str], fix: str = "") -> pd.Serie
     found = find_column(table, names)
     if found is None:
         raise ValueError(
-            f"The table needs a column named {' or '.join(map(repr, names))}, but its header, which must be the "
-            f"first line, has {header(table)}. {fix}".strip()
+            f"The table needs a column named {' or '.join(map(repr, names))}, but its header has "
+            f"{header(table)}. {fix}".strip()
         )
     return found
 
@@ -134,7 +192,7 @@ def column(table: pd.DataFrame, names: Sequence[str], fix: str = "") -> pd.Serie
 def words(values: pd.Series) -> pd.Series:
     """Return values as lower-case text, with the usual spellings of a missing value as NaN."""
     text = values.astype(str).str.strip().str.casefold()
-    return text.mask(values.isna() | text.isin(_BLANKS))
+    return text.mask(values.isna() | text.isin(_BLANKS) | text.str.fullmatch(r"\[[a-z ]+\]"))
 
 
 def refuse(values: pd.Series, wrong: pd.Series | np.ndarray, fix: str) -> None:
@@ -146,29 +204,24 @@ def refuse(values: pd.Series, wrong: pd.Series | np.ndarray, fix: str) -> None:
 
 def numbers(values: pd.Series) -> np.ndarray:
     """Return a column as floats, NaN where it is blank."""
-    if not pd.api.types.is_numeric_dtype(values):
-        text = words(values)
-        parsed = pd.to_numeric(text, errors="coerce")
-        refuse(
-            values,
-            parsed.isna() & text.notna(),
-            "Write plain numbers with a decimal point, or pass a DataFrame read with, say, `decimal=','`.",
-        )
-        values = parsed
-    return values.to_numpy(dtype=np.float64, na_value=np.nan)
+    if pd.api.types.is_numeric_dtype(values):
+        return values.to_numpy(dtype=np.float64, na_value=np.nan)
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    text = words(pd.Series(distinct))
+    parsed = pd.to_numeric(text, errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
+    refuse(
+        values,
+        (np.isnan(parsed) & text.notna().to_numpy())[codes],
+        "Write plain numbers with a decimal point, or pass a DataFrame read with, say, `decimal=','`.",
+    )
+    return parsed[codes]
 
 
-def match_names(names: Iterable[object], known: Iterable[object]) -> np.ndarray:
-    """Find each name's first position in ``known``, or -1. Case is ignored unless it tells two known names apart."""
-    exact: dict[str, int] = {}
-    for position, name in enumerate(known):
-        exact.setdefault(str(name).strip(), position)
-    folded: dict[str, int] = {}
-    for text, position in exact.items():
-        folded[text.casefold()] = -1 if text.casefold() in folded else position
-    codes, distinct = pd.factorize(pd.Series(names if isinstance(names, pd.Series) else list(names), dtype=object))
-    texts = (str(name).strip() for name in distinct)
-    return np.array([*(exact.get(text, folded.get(text.casefold(), -1)) for text in texts), -1])[codes]
+def names_of(values: pd.Series | pd.Index) -> pd.Series:
+    """Return names as text, with NaN only where there is none: "NA", "nan" and "null" name genes and patients."""
+    codes, distinct = pd.factorize(values)
+    names = np.array([*(str(name).strip() or np.nan for name in distinct), np.nan], dtype=object)
+    return pd.Series(names[codes], getattr(values, "index", None), dtype=object, name=values.name)
 
 
 def examples(names: Iterable[object], n_shown: int = 4) -> str:

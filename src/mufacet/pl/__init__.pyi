@@ -1,5 +1,7 @@
 from ._cluster_stability import cluster_stability as cluster_stability
 from ._clusterings import clusterings as clusterings
+from ._differential_abundance import differential_abundance as differential_abundance
+from ._differential_expression import differential_expression as differential_expression
 from ._enrichment import enrichment as enrichment
 from ._facets import facets as facets
 from ._factors import factors as factors

@@ -2,8 +2,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mufacet._biology.layers import layer_moments
-from mufacet._biology.moments import CELLS, DETECTED, LEVEL, group_moments
-from mufacet._biology.selection import Features, categories, locate
+from mufacet._biology.moments import CELLS, DETECTED, LEVEL, fit_scalings, group_moments
+from mufacet._biology.selection import Features, categories, locate, readable_names
 from mufacet._data.lookup import Data
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import choose_sources
@@ -81,17 +81,18 @@ def markers(
     counts = {name: slot for name, slot in counts.items() if name in located} if isinstance(counts, dict) else counts
     kinds = {source.name: source.kind for source in sources}
     dataset = read_dataset(data, modalities=kinds, layer=counts, require_counts=False, copy=False)
-    observed = group_moments(dataset, dataset.from_user_order(groups.codes), n_groups, located)
+    scalings = {name: ways[:1] for name, ways in fit_scalings(dataset).items()}
+    observed = group_moments(dataset, scalings, dataset.from_user_order(groups.codes), n_groups, located)
     areas, colors, names, area_key = [], [], [], {}
     for source in sources:
-        shown, moments = located[source.name], observed[source.name]
+        shown, moments = located[source.name], observed[source.name][0]
         fraction = _means(moments, DETECTED)
         if layer is not None:
-            moments = layer_moments(data, source, layer, groups.codes, n_groups)[:, :, shown]
+            moments = layer_moments(data, source, layer, scalings[source.name], groups.codes, n_groups)[0][:, :, shown]
         level = _means(moments, LEVEL)
         areas.append(fraction / max(fraction.max(), 1e-12))
         colors.append(level / np.maximum(level.max(axis=0), 1e-12))
-        names += labels(source.var.index[shown])
+        names += labels(readable_names(source.var)[shown])
         where = f" in {label(source.name, 12)}" if len(sources) > 1 else ""
         area_key[f"{fraction.max():.0%}{where}"] = 1.0
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from mufacet._data.lookup import Data, as_list
-from mufacet._io.tables import match_names
+from mufacet._data.names import find_features
 from mufacet._results.stored import get_result
 from mufacet._runtime.log import listing
 
@@ -22,13 +22,13 @@ def stored(data: Data, key: str, part: str, call: str | None = None) -> Any:
 def rows_of(table: pd.DataFrame, column: str, wanted: str | Sequence[str] | None) -> pd.DataFrame:
     """Keep the rows with some values in a column, in the order asked for; ``None`` keeps all.
 
-    Case is ignored unless it tells two of the values apart.
+    Another spelling will do, unless it fits two of the values.
     """
     if wanted is None:
         return table
     names = [str(name) for name in as_list(wanted)]
     present = table[column].unique()
-    positions = match_names(names, present)
+    positions = find_features(names, pd.DataFrame(index=present))
     absent = {name for name, position in zip(names, positions, strict=True) if position < 0}
     if absent or not names:
         raise KeyError(f"The result has no {column} {listing(sorted(absent))}, only {listing(present)}.")

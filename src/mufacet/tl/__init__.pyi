@@ -1,4 +1,6 @@
 from ._alternative_clusterings import alternative_clusterings as alternative_clusterings
+from ._differential_abundance import differential_abundance as differential_abundance
+from ._differential_expression import differential_expression as differential_expression
 from ._enrichment import enrichment as enrichment
 from ._evaluate import evaluate as evaluate
 from ._explain_facets import explain_facets as explain_facets

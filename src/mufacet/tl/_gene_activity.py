@@ -5,14 +5,15 @@ import pandas as pd
 from anndata import AnnData
 from scipy.sparse import csr_matrix, issparse, vstack
 
-from mufacet._biology.intervals import overlaps, parse_peaks
+from mufacet._biology.gene_lists import other_names
+from mufacet._biology.intervals import genes_of_loci, overlaps, parse_peaks
 from mufacet._biology.layers import layer_reader, read_blocks, rows_in
 from mufacet._biology.selection import source_of
 from mufacet._data.counts import find_counts
 from mufacet._data.lookup import Data, as_list, in_memory
 from mufacet._io.annotation import read_genes
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
-from mufacet._io.tables import Table, examples, match_names
+from mufacet._io.tables import Table, examples
 from mufacet._results.storable import storable
 from mufacet._results.writer import Writer
 from mufacet._runtime.limits import require_memory
@@ -36,8 +37,8 @@ def gene_activity(
     data
         Cells with peaks named as ``chr1:1-2``, ``chr1-1-2`` or ``chr1_1_2``.
     annotation
-        A GTF, GFF3 or BED file, gzipped or not, or a table with the columns chromosome, start, end, gene and strand
-        (0-based, as BED). Chromosomes may lack ``chr``. A gene with no strand is taken to be on the forward one.
+        A GTF, GFF3 or BED file, one of UCSC's gene tables, or a table with the columns chromosome, start, end, gene
+        and strand (0-based, as BED). Chromosomes may lack ``chr``. A gene with no strand is on the forward one.
     modality
         The name of the ATAC modality, if it is not evident.
     layer
@@ -68,15 +69,15 @@ def gene_activity(
     with Writer(data, "tl.gene_activity", None):
         loci = read_genes(annotation)
         if genes is not None:
-            wanted = match_names(loci["gene"], as_list(genes)) >= 0
-            if not wanted.any():
-                raise ValueError(f"None of the genes {examples(genes)} is in the annotation {examples(loci['gene'])}.")
-            loci = loci[wanted]
+            asked = pd.Index(as_list(genes)).unique()
+            loci["asked"] = genes_of_loci(loci, other_names(data, asked, None))
+            if (loci["asked"] < 0).all():
+                raise ValueError(f"None of the genes {examples(asked)} is in the annotation {examples(loci['gene'])}.")
+            loci = loci[loci["asked"] >= 0]
         before, after = (np.where(loci["reverse"], *x) for x in ((downstream, upstream), (upstream, downstream)))
         locus, peak = overlaps(loci.assign(start=loci["start"] - before, end=loci["end"] + after), peaks)
         gene, names = pd.factorize(loci["gene"].to_numpy()[locus])
-        absent = np.array(as_list(genes))[match_names(as_list(genes), names) < 0]
-        if len(absent):
+        if genes is not None and len(absent := asked.delete(np.unique(loci["asked"].to_numpy()[locus]))):
             logger.warning("Leaving out %d genes with no annotation or no peak: %s.", len(absent), examples(absent))
         # A peak counts once for a gene, however many of its transcripts it touches.
         weights = csr_matrix((np.ones(len(gene), np.float32), (peak, gene)), shape=(len(peaks), len(names))).sign()

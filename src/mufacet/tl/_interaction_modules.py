@@ -3,10 +3,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mufacet._biology.interactions import dense_modules, density
-from mufacet._biology.selection import Genes, gene_lists, pooled
+from mufacet._biology.gene_lists import Genes, gene_lists, other_names, pooled
+from mufacet._biology.interactions import adjacency_of, dense_modules, density
 from mufacet._data.lookup import Data
-from mufacet._io.networks import read_network
+from mufacet._io.networks import read_edges
 from mufacet._io.tables import Table
 from mufacet._results.writer import Writer
 
@@ -23,6 +23,7 @@ def interaction_modules(
     min_size: int = 3,
     columns: Sequence[str] | None = None,
     aliases: Table | None = None,
+    organism: int | str | None = None,
     modality: str | None = None,
     key_added: str | None = "interaction_modules",
 ) -> pd.DataFrame:
@@ -33,8 +34,8 @@ def interaction_modules(
     data
         The cells.
     interactions
-        A table of edges as STRING, BioGRID or OmniPath write it, gzipped or not, or a DataFrame. Direction, repeats,
-        self-interactions and BioGRID's genetic interactions are ignored.
+        A table of edges as STRING, BioGRID or OmniPath write it, compressed or not, or a DataFrame. Direction, repeats,
+        self-interactions, those between organisms and BioGRID's genetic interactions are ignored.
     genes
         The key of stored markers, a table such as that of :func:`~mufacet.tl.informative_features`, a list of genes,
         or a mapping from names to lists. The lists are pooled; the limit is 5,000 genes.
@@ -42,13 +43,16 @@ def interaction_modules(
         How many of each group's genes to take from a table.
     min_score
         The least ``combined_score``, ``score`` or ``weight`` of an edge. By default 0.4 (400) for STRING's
-        ``combined_score``, and no limit for other tables.
+        scores, and no limit for other tables.
     min_size
         The fewest genes in a module.
     columns
         The two columns that name the partners, if they have no usual names.
     aliases
         STRING's ``protein.info`` table, or one with the columns id and gene, if the edges name identifiers.
+    organism
+        The organism, as the table names it (9606 for people), if it has several. By default the one that spells most
+        of the genes as the data does.
     modality
         The modality whose features are genes, if it is not evident.
     key_added
@@ -75,7 +79,8 @@ def interaction_modules(
     if len(names) > _MAX_GENES:
         raise ValueError(f"There are {len(names):,} genes, and the limit is {_MAX_GENES:,}. Lower `n_top`.")
     with writer:
-        network = read_network(interactions, names, columns=columns, aliases=aliases, min_score=min_score)
+        listed = read_edges(interactions, columns=columns, aliases=aliases, min_score=min_score)
+        network, chosen = adjacency_of(listed, other_names(data, names, modality), organism)
         members, edges = [], []
         for number, nodes in enumerate(dense_modules(network, min_size=min_size)):
             inner, own = network[nodes][:, nodes], names[nodes].tolist()
@@ -84,5 +89,7 @@ def interaction_modules(
             edges += [(str(number), own[i], own[j]) for i, j in np.argwhere(np.triu(inner))]
         table = pd.DataFrame(members, columns=["module", "gene", "degree", "size", "score"])
         params = {"n_top": n_top, "min_score": min_score, "min_size": min_size, "n_edges": network.sum() // 2}
-        writer.result(params, table=table, edges=pd.DataFrame(edges, columns=["module", "a", "b"]))
+        writer.result(
+            {**params, "organism": chosen or None}, table=table, edges=pd.DataFrame(edges, columns=["module", "a", "b"])
+        )
     return table

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mufacet._biology.intervals import overlaps, parse_peaks
+from mufacet._biology.intervals import genes_of_loci, overlaps, parse_peaks
 from mufacet._biology.links import MIN_BACKGROUND, PairedCells, score_links
 from mufacet._biology.selection import locate, source_of
 from mufacet._data.counts import Layer
@@ -11,7 +11,7 @@ from mufacet._data.lookup import Data
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Source
 from mufacet._io.annotation import read_genes
-from mufacet._io.tables import Table, column, examples, match_names, numbers, refuse
+from mufacet._io.tables import Table, column, examples, numbers, refuse
 from mufacet._results.writer import Writer
 
 
@@ -40,7 +40,8 @@ def link_peaks(
     data
         Raw RNA and ATAC counts; cells that lack either are left out.
     annotation
-        Gene positions, as for :func:`~mufacet.tl.gene_activity`. Genes are matched by name or by identifier.
+        Gene positions, as for :func:`~mufacet.tl.gene_activity`. Genes are matched by identifier, also in a
+        column of ``var`` such as ``gene_ids``, or else by name.
     genes
         The genes to test. By default all.
     window
@@ -120,12 +121,7 @@ def _nearby_pairs(
     loci: pd.DataFrame, peaks: pd.DataFrame, expression: Source, genes: Sequence[str] | None, window: int
 ) -> pd.DataFrame:
     """List gene, peak and distance, grouped by gene in genome order; the nearest of a gene's starts counts."""
-    measured = expression.var.index
-    position = match_names(loci["gene"], measured)
-    ids, measured_ids = (
-        x.astype(str).str.replace(r"^(ENS\w+)\.\d+$", r"\1", regex=True) for x in (loci["id"], measured)
-    )
-    position = np.where(position >= 0, position, match_names(ids, measured_ids))
+    measured, position = expression.var.index, genes_of_loci(loci, expression.var)
     wanted = np.arange(len(measured)) if genes is None else locate([expression], genes)[expression.name]
     found = np.isin(position, wanted)
     if not found.any():

@@ -1,12 +1,12 @@
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from mufacet._biology.layers import layer_moments, layer_reader
+from mufacet._biology.layers import layer_moments, layer_reader, refuse_estimates
 from mufacet._biology.markers import Comparison, marker_table
-from mufacet._biology.selection import categories
+from mufacet._biology.moments import fit_scalings
+from mufacet._biology.selection import add_symbols, categories
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data, as_list
 from mufacet._data.reading import read_dataset
@@ -14,8 +14,6 @@ from mufacet._data.sources import Modalities, choose_sources
 from mufacet._results.records import Field
 from mufacet._results.writer import Writer
 from mufacet._runtime.log import listing, logger
-
-_ESTIMATES = re.compile("imputed|denoised", re.IGNORECASE)
 
 
 def markers(
@@ -65,7 +63,8 @@ def markers(
     -------
     One row a marker, best first, with the columns ``group``, ``modality``, ``feature``, ``rank``, ``score``,
     ``log2_fold_change``, ``pvalue``, ``pvalue_adj``, ``fraction_in`` and ``fraction_out`` (the shares of cells with
-    a count), and with ``effect_layer`` also ``log2_fold_change_imputed``.
+    a count), and with ``effect_layer`` also ``log2_fold_change_imputed``. Symbols in a column of ``var`` are added as
+    ``feature_name``.
 
     ``uns[key_added]["table"]``, ``uns[key_added]["params"]``
         That table, and the parameters.
@@ -81,7 +80,7 @@ def markers(
     writer = Writer(data, "tl.markers", key_added, uses=[Field("obs", groupby)])
     if not 0 < max_pvalue_adj <= 1 or (n_top is not None and n_top < 1):
         raise ValueError("`max_pvalue_adj` must be above 0 and at most 1, and `n_top` at least 1.")
-    _refuse_estimates(data, layer)
+    refuse_estimates(data, layer)
     groups = categories(data, groupby)
     strata = _strata(data, as_list(within))
     _check_comparable(groups, strata, groupby, as_list(within))
@@ -96,8 +95,11 @@ def markers(
         positions = table["feature"].to_numpy()
         if effect_layer is not None:
             comparison, changes = Comparison(groups.codes, strata), np.zeros(len(table))
+            scalings = fit_scalings(dataset)
             for source in sources:
-                moments = layer_moments(data, source, effect_layer, comparison.blocks, comparison.n_blocks)
+                moments = layer_moments(
+                    data, source, effect_layer, scalings[source.name], comparison.blocks, comparison.n_blocks
+                )
                 own = (table["modality"] == source.name).to_numpy()
                 for group, result in comparison.contrasts(moments):
                     rows = own & (table["group"].to_numpy() == group)
@@ -110,19 +112,10 @@ def markers(
             features[own] = var_names[positions[own]]
         table["feature"] = features
         table["group"] = groups.categories.astype(str)[table["group"].to_numpy()]
+        add_symbols(table, data, dataset.kinds)
         params = {"groupby": groupby, "within": as_list(within), "modalities": dataset.kinds, "layer": layer}
         writer.result(params | options | {"effect_layer": effect_layer}, table=table)
     return table
-
-
-def _refuse_estimates(data: Data, layer: Layer) -> None:
-    summed = data.uns.get("gene_activity", {}).get("params", {}).get("layer")
-    names = [*layer.values()] if isinstance(layer, Mapping) else [layer]
-    if any(_ESTIMATES.search(name or "") for name in [*names, summed]):
-        raise ValueError(
-            "Imputed values would make the p-values far too small. Test the observed counts, and name the layer of "
-            "estimates in `effect_layer=` to get fold changes from it."
-        )
 
 
 def _strata(data: Data, keys: list[str]) -> np.ndarray:

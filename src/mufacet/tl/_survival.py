@@ -1,10 +1,13 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from mufacet._biology.selection import Genes, gene_lists, pooled
+from mufacet._biology.gene_lists import Genes, gene_lists, other_names, pooled
 from mufacet._biology.survival import kaplan_meier, log_rank, median_time
 from mufacet._data.lookup import Data
+from mufacet._data.names import find_features
 from mufacet._io.cohort import read_cohort
 from mufacet._io.tables import Table, examples
 from mufacet._results.writer import Writer
@@ -34,7 +37,8 @@ def survival(
         The cells, in which the genes were found and the result is stored.
     cohort
         A table or DataFrame with one row a patient: the time of follow-up, whether it ended in the event, and a column
-        for each gene. Patients are left out where a value is missing.
+        for each gene. Patients are left out where a value is missing. Of a patient's samples, as Xena and cBioPortal
+        list them, the primary tumour counts.
     genes
         The key of stored markers, a table such as that of :func:`~mufacet.tl.informative_features`, a list of genes,
         or a mapping from names to lists. The lists are pooled.
@@ -77,7 +81,8 @@ def survival(
         raise ValueError(f"`quantile` must be above 0 and at most 0.5; got {quantile}.")
     names = pooled(gene_lists(data, genes, modality, n_top))
     with writer:
-        patients = read_cohort(cohort, names, expression=expression, time_key=time_key, event_key=event_key)
+        find = partial(find_features, var=other_names(data, names, modality))
+        patients = read_cohort(cohort, names, find, expression=expression, time_key=time_key, event_key=event_key)
         values = patients.expression
         low, high = values <= values.quantile(quantile), values > values.quantile(1 - quantile)
         tested = values.columns[low.any() & high.any()]
