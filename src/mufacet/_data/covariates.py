@@ -84,13 +84,19 @@ class CovariateSchema:
                 columns.continuous[key] = _numbers(values.iloc[cells])
         return columns
 
+    def levels_of(self, columns: Covariates) -> dict[str, list[str]]:
+        """Name the codes of each categorical covariate: the known levels, then those that are new in ``columns``."""
+        return {
+            key: list(dict.fromkeys([*known, *columns.categorical[key].categories]))
+            for key, known in self.levels.items()
+        }
+
     def encode(self, columns: Covariates, n_cells: int) -> tuple[np.ndarray, tuple[int, ...], np.ndarray]:
         """Give the ``groups``, ``n_levels`` and ``covariates`` of ``Chunk``."""
         groups, n_levels = np.empty((n_cells, len(self.levels)), np.int64), []
-        for position, (key, known) in enumerate(self.levels.items()):
+        for position, (key, levels) in enumerate(self.levels_of(columns).items()):
             values = columns.categorical[key]
-            levels = pd.Index(list(dict.fromkeys([*known, *values.categories])))
-            groups[:, position] = levels.get_indexer(values.categories)[values.codes]
+            groups[:, position] = pd.Index(levels).get_indexer(values.categories)[values.codes]
             n_levels.append(len(levels))
         covariates = np.empty((n_cells, len(self.scales)), np.float32)
         for position, (key, (mean, spread)) in enumerate(self.scales.items()):

@@ -32,6 +32,7 @@ class Dataset:
     Barcodes that are no usable cell are left out. ``user_rows`` gives the position of each of the others among
     ``user_names``, the ``obs_names`` of the user's object. ``ambient`` holds the mean antibody counts of the empty
     droplets, if there were any. ``query_batches`` codes the batches of a query whose model was trained without any.
+    ``levels`` names the codes in each column of ``groups``.
     """
 
     schema: Schema
@@ -41,6 +42,7 @@ class Dataset:
     covariates: np.ndarray
     user_names: pd.Index
     user_rows: np.ndarray
+    levels: dict[str, list[str]]
     ambient: dict[str, np.ndarray] = field(default_factory=dict)
     query_batches: np.ndarray | None = None
 

@@ -235,8 +235,9 @@ def _assemble(
 ) -> Dataset:
     if len(kept) < len(cells):
         modalities = {name: modality.take(kept) for name, modality in modalities.items()}
-    encoded = schema.design.encode(covariates.take(kept), len(kept))
-    return Dataset(schema, modalities, *encoded, data.obs_names.copy(deep=True), cells[kept], **further)
+    covariates = covariates.take(kept)
+    encoded, levels = schema.design.encode(covariates, len(kept)), schema.design.levels_of(covariates)
+    return Dataset(schema, modalities, *encoded, data.obs_names.copy(deep=True), cells[kept], levels, **further)
 
 
 def _preferred(source: Source) -> np.ndarray | None:

@@ -29,13 +29,14 @@ _MESSAGES = {
 
 def batch_findings(joint: JointSpace, levels: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     """List what was set aside or is in doubt, given the names of each categorical covariate's ``levels``."""
-    columns = list(levels)
     found = [(0, level, joint.names[own], _FAILED) for level, own in (joint.samples.trust == 0).nonzero().tolist()]
     found += [(*key, "", _FINDINGS[doubt]) for key, doubt in sorted(joint.alignment.levels.items()) if doubt]
+    columns = list(levels)
+    # The batches of a query whose reference had none have no column.
     rows = [
         (columns[column], levels[columns[column]][level], *rest)
         for column, level, *rest in found
-        if level < len(levels[columns[column]])
+        if column < len(columns)
     ]
     return pd.DataFrame(rows, columns=["column", "level", "modality", "finding"])
 
