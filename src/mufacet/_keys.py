@@ -23,6 +23,11 @@ def leaf(key: str) -> str:
     return f"{key}_leaf"
 
 
+def novelty(key: str) -> str:
+    """Name the ``obs`` column that holds the probability that a cell is of no type that the reference knows."""
+    return f"{key}_novelty"
+
+
 def membership(key: str) -> str:
     """Name the ``obsm`` entry that holds soft cluster memberships."""
     return f"{key}_membership"

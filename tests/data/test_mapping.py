@@ -1,5 +1,7 @@
 """Both models on real studies and new cells."""
 
+from types import SimpleNamespace
+
 import mudata as md
 import muon as mu
 import numpy as np
@@ -107,9 +109,8 @@ def test_a_bounded_reference_keeps_rare_labels(mdata, monkeypatch):
     monkeypatch.setattr(limits, "REFERENCE_CELLS", 20)
     mdata.obs["label"] = ["rare", *["common"] * 119]
     dataset = read_dataset(mdata)
-    voters = Reference.gather(
-        mdata, dataset, lambda dataset, rows: dataset.user_rows[rows, None], ["label"], None
-    ).voters["label"]
+    source = SimpleNamespace(dataset=dataset, embed=lambda rows: dataset.user_rows[rows, None])
+    voters = Reference().gathered(mdata, source, ["label"], None).voters["label"]
     assert len(voters.codes) == 20
     assert voters.points[voters.codes == voters.categories.index("rare")].tolist() == [[0]]
 

@@ -14,7 +14,7 @@ LEVELS = [
     "_data",
     "_results",
     "_embedding",
-    "_cluster _imputation",
+    "_cluster _imputation _mapping",
     "_model _biology",
     "_scmcs _scmnmf _facets",
     "metrics datasets",

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mufacet as mf
 from mufacet._scmcs import cuda, shards
 from mufacet._scmcs.objective import Objective
+from mufacet._scmcs.restoration import restorations
 from mufacet._scmcs.shards import Shard
 from mufacet._scmcs.stepper import Stepper
 
@@ -20,8 +21,8 @@ def training():
     mf.SCMCS.setup_mudata(mdata, batch_key="batch")
     model = mf.SCMCS(mdata)
     cells = model.dataset.sample(200, 0)
-    module, points = model._starting_point(cells, torch.device("cpu"))
-    objective = Objective(module, cells, points)
+    module, scores, points = model._starting_point(cells, torch.device("cpu"))
+    objective = Objective(module, cells, points, restorations(module, cells, scores, 3, 0))
     shard = Shard.of(cells, points, module.joint, objective.blocks, 64, 0)
     return SimpleNamespace(dataset=model.dataset, joint=module.joint, objective=objective, shard=shard)
 
@@ -103,8 +104,8 @@ def test_a_long_run_goes_on_uncompiled_where_there_is_no_compiler(training, monk
 
     attempts, first = [], torch.zeros(1, dtype=torch.long)
     monkeypatch.setattr(training.objective, "noise_scale", torch.zeros_like(training.objective.noise_scale))
-    expected = training.objective(training.shard, first, first)
+    expected = training.objective(training.shard, first, first, first)
     training.objective.decoders[2].compile(backend=no_compiler)
     with cuda._quick_arithmetic():
-        torch.testing.assert_close(training.objective(training.shard, first, first), expected, rtol=1e-3, atol=0)
+        torch.testing.assert_close(training.objective(training.shard, first, first, first), expected, rtol=1e-3, atol=0)
     assert attempts

@@ -25,8 +25,9 @@ from mufacet._io.model_folder import ModelFolder
 from mufacet._model.estimates import Batches, Estimator, batch_codes, check_estimates, estimate_table, table_columns
 from mufacet._model.persistence import copy_model, load_model, pickled_state, save_model
 from mufacet._model.projection import Projection
-from mufacet._model.reference import N_NEIGHBORS, Reference, holds_embedding
+from mufacet._model.reference import Reference, holds_embedding
 from mufacet._model.scvi_base import ManagerlessModel, registry_of
+from mufacet._model.transfer import Query, Source, linear_encodings, summarize
 from mufacet._results.stored import facet_keys
 from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._runtime.log import listing, muted
@@ -68,6 +69,8 @@ class MultiomeModel(ManagerlessModel):
         self._projection: Projection | None = None
         self._saved_fingerprint = ""
         self._saved_reference = Reference()
+        # Whether the model has been trained since the atlas of its training data was last made.
+        self._summary_is_due = False
 
     @classmethod
     def setup_mudata(
@@ -140,6 +143,7 @@ class MultiomeModel(ManagerlessModel):
         if self.is_trained_:
             self.fit_imputation()
         fingerprint, dataset = self._fingerprint(), read_query(data, self.schema)
+        self._summary()
         self._adata, self._dataset, self._projection, self._saved_fingerprint = data, dataset, None, fingerprint
         self._has_training_data = dataset.fingerprint == fingerprint
 
@@ -196,7 +200,7 @@ class MultiomeModel(ManagerlessModel):
         mdata: Data | None = None,
         *,
         labels: str | Sequence[str] | None = None,
-        n_neighbors: int = N_NEIGHBORS,
+        n_neighbors: int | None = None,
         modalities: Modalities = None,
         layer: Layer = None,
         batch_key: str | None = None,
@@ -211,7 +215,7 @@ class MultiomeModel(ManagerlessModel):
             Annotations to transfer: columns of the training data's ``obs``, or those given to :meth:`save`.
             By default, all that were saved.
         n_neighbors
-            The number of reference cells that vote on a facet or annotation.
+            If given, this many reference cells vote on a facet or annotation, as in :func:`mufacet.tl.transfer_labels`.
         modalities, layer, batch_key
             Which modalities of ``mdata`` to use, and where its counts and batches are, if that is not evident.
 
@@ -219,16 +223,21 @@ class MultiomeModel(ManagerlessModel):
         -------
         A table indexed by ``mdata.obs_names``. It has a categorical column for the clusters (``"scmcs"`` or
         ``"scmnmf"``), each facet and each annotation, and after each a ``"<column>_confidence"`` from 0 to 1.
+        A cell that is evidently of no known type gets no annotation.
         """
         self._require_trained()
         check_n_neighbors(n_neighbors)
         reference = self.reference(labels)
         dataset = self.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         projection = self.project(dataset)
-        embedding = projection.embedding
+        query = projection.query or self.query(dataset)
         table = dict(zip((self.key_, _keys.confidence(self.key_)), projection.clustering(), strict=True))
-        for column in reference.voters:
-            table[column], table[_keys.confidence(column)] = reference.transfer(column, dataset, embedding, n_neighbors)
+        for column, voters in reference.voters.items():
+            if column in reference.facet_columns:
+                found = query.facet(voters, projection.embedding, n_neighbors)
+            else:
+                found = query.label(voters, n_neighbors)
+            table[column], table[_keys.confidence(column)] = found.labels, found.confidence
         return pd.DataFrame(table, index=dataset.user_names)
 
     def get_imputed(
@@ -370,10 +379,14 @@ class MultiomeModel(ManagerlessModel):
         """Embed and cluster what :meth:`read` gave. The model's own cells, unchanged, always get the same result."""
         self._require_trained()
         if self._dataset is None or not (dataset is self._dataset or dataset.has_same_cells(self._dataset)):
-            return self._project(dataset, chunk_size)
+            return self.query(dataset).project(chunk_size)
         if self._projection is None:
-            self._projection = self._project(self._dataset, chunk_size)
+            self._projection = replace(self.query(self._dataset).project(chunk_size), query=None)
         return replace(self._projection, dataset=dataset)
+
+    def query(self, dataset: Dataset) -> Query:
+        """Give what compares the result of :meth:`read` with the training data, and labels it."""
+        return Query(self, dataset)
 
     @matmul_precision("highest")
     def fit_imputation(self) -> None:
@@ -408,16 +421,16 @@ class MultiomeModel(ManagerlessModel):
 
     def reference(self, labels: str | Sequence[str] | None = None, *, mdata: Data | None = None) -> Reference:
         """Give the cells that vote on the facets and on ``labels``: the training data's, or those of ``mdata``."""
-        reference, wanted = self._saved_reference, as_list(labels)
+        reference, wanted = self._summary(), as_list(labels)
         if mdata is not None:
-            return Reference.gather(mdata, self.read(mdata), self._embed_rows, wanted, None)
+            source = Source(self, self.query(self.read(mdata)).survey.dataset)
+            return Reference(atlas=reference.atlas).gathered(mdata, source, wanted, None)
         if self._has_training_data:
             data = self._adata
             live = [c for c in wanted if c not in reference.voters or find_obs_column(data, c) is not None]
             use_rep = _keys.embedding(self.key_)
             if live or facet_keys(data, use_rep):
-                dataset = self.dataset.within(data)
-                reference = reference.updated(Reference.gather(data, dataset, self._embed_rows, live, use_rep))
+                reference = reference.gathered(data, Source(self, self.dataset.within(data)), live, use_rep)
         if missing := [column for column in wanted if column not in reference.voters]:
             raise KeyError(
                 f"This model was loaded without its training data, and holds no labels {listing(missing)} (it has "
@@ -430,7 +443,7 @@ class MultiomeModel(ManagerlessModel):
         use_rep = _keys.embedding(self.key_)
         if mdata is not self._adata or not self._has_training_data or not facet_keys(mdata, use_rep):
             return False
-        return holds_embedding(mdata, use_rep, self.dataset.within(mdata), self._embed_rows)
+        return holds_embedding(mdata, use_rep, Source(self, self.dataset.within(mdata)))
 
     @abstractmethod
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
@@ -439,6 +452,15 @@ class MultiomeModel(ManagerlessModel):
     @abstractmethod
     def _decoder_input(self, dataset: Dataset) -> tuple[JointSpace, Callable[[Chunk], Tensor]]:
         """Give the joint space as adapted to a data set, and what the decoders read of a chunk of it."""
+
+    @property
+    @abstractmethod
+    def _joint(self) -> JointSpace:
+        """The joint space of the training data."""
+
+    def _encode(self, cells: Chunk, drift: dict[str, np.ndarray]) -> Tensor:
+        """Give cells by modalities by joint columns: each modality's scores, with what it predicts of the others'."""
+        return linear_encodings(self._joint, cells)
 
     @classmethod
     def _setup_attribute(cls) -> str:
@@ -452,14 +474,26 @@ class MultiomeModel(ManagerlessModel):
                 "This model was loaded without its training data, so it can map cells but not train. "
                 f"To train on other data, call {type(self).__name__}.setup_mudata and build a new model."
             )
-        self._saved_reference = Reference()
+        self._saved_reference, self._summary_is_due = Reference(), True
         return self.dataset
 
-    def _embed_rows(self, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-        """Give the embedding at some ascending rows, reading only those cells, or none if it is known."""
+    def _summary(self) -> Reference:
+        """Give the stored voters with the atlas, which is made on first use so that a fit pays nothing for it."""
+        if self._summary_is_due and self.is_trained_:
+            self._saved_reference, self._summary_is_due = summarize(self), False
+        return self._saved_reference
+
+    def _project_rows(self, dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        """Give the embedding, clusters and their number at some ascending rows of cells that are taken as they are."""
         if dataset is self._dataset and self._projection is not None:
-            return self._projection.embedding[rows]
-        return self.project(dataset.subset(rows)).embedding
+            return self._projection.embedding[rows], self._projection.clusters[rows], self._projection.n_clusters
+        found = self._project(dataset.subset(rows), None)
+        return found.embedding, found.clusters, found.n_clusters
+
+    def _is_training_data(self, dataset: Dataset) -> bool:
+        if self._has_training_data:
+            return dataset is self._dataset or dataset.has_same_cells(self.dataset)
+        return dataset.fingerprint == self._fingerprint()
 
     def _fingerprint(self) -> str:
         return self._saved_fingerprint or self.dataset.fingerprint
@@ -475,9 +509,9 @@ def check_model(model: object, cls: type[MultiomeModel] = MultiomeModel) -> None
     model._require_trained()
 
 
-def check_n_neighbors(n_neighbors: int) -> None:
+def check_n_neighbors(n_neighbors: int | None) -> None:
     """Refuse a number of voters that is not a positive integer."""
-    if not isinstance(n_neighbors, int | np.integer) or n_neighbors < 1:
+    if n_neighbors is not None and (not isinstance(n_neighbors, int | np.integer) or n_neighbors < 1):
         raise ValueError(f"n_neighbors must be a positive integer, not {n_neighbors!r}.")
 
 

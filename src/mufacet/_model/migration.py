@@ -16,6 +16,9 @@ def migrate(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 
 
 def _from_version_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    if description["class"] == "SCMCS":
+        for settings in (description["module"]["settings"], description["attributes"]["init_params_"]):
+            settings["count_encoders"] = False
     for name in [name for name in tensors if name.endswith("centre")]:
         tensors[name.removesuffix("centre") + "center"] = tensors.pop(name)
     # No gene was capped.

@@ -89,7 +89,7 @@ def pickled_state(model: "MultiomeModel") -> dict[str, Any]:
     state |= {"_has_training_data": False, "_saved_fingerprint": model._fingerprint()}
     if model.is_trained_:
         model.fit_imputation()
-        state["_saved_reference"] = model.reference()
+        state |= {"_saved_reference": model.reference(), "_summary_is_due": False}
     return state
 
 

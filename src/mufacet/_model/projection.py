@@ -1,12 +1,16 @@
 """What a trained model says of some cells."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from mufacet._data.dataset import Dataset
 from mufacet._results.storable import as_clustering
+
+if TYPE_CHECKING:
+    from mufacet._model.transfer import Query
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Projection:
     leaves: np.ndarray | None = None
     weights: np.ndarray | None = None
     findings: pd.DataFrame | None = None
+    query: "Query | None" = field(default=None, kw_only=True, repr=False)
 
     def clustering(self) -> tuple[pd.Categorical, np.ndarray]:
         """Give the cluster of each of the user's cells, missing for one that was left out, and the confidence in it."""

@@ -1,8 +1,7 @@
 """Labelled cells of a reference, which vote on the labels of new cells."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,18 +12,23 @@ from mufacet._data.covariates import as_strings
 from mufacet._data.dataset import Dataset, stratified_rows
 from mufacet._data.lookup import Data, get_embedding, obs_column
 from mufacet._linalg.neighbors import NeighborIndex, neighbor_vote
+from mufacet._mapping.atlas import Atlas
+from mufacet._mapping.classifier import Examples
 from mufacet._results.stored import facet_columns, facet_keys
 from mufacet._runtime import limits
 from mufacet._runtime.devices import row_blocks
 from mufacet._runtime.log import logger
 
+if TYPE_CHECKING:
+    from mufacet._model.transfer import Source
+
 N_NEIGHBORS = 15
 # An embedding is recognised by this many cells, to within this share of their spread: devices and solvers round.
 _CHECKED_CELLS = 256
 _TOLERANCE = 0.05
-
-# Gives the embedding of a data set at some ascending rows.
-Embed = Callable[[Dataset, np.ndarray], np.ndarray]
+# A column with labels for fewer of the cells than this may leave whole types out.
+_FULLY_LABELED = 0.999
+_EXAMPLES = ("encodings", "codes", "sizes")
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,16 @@ class Voters:
     """A bounded sample of embedded cells with their ``codes`` into ``categories``.
 
     For a facet, ``projection`` is the affine map from the embedding to its subspace, where the vote is held.
+    ``atlas`` says what is known, if the labelled cells are not simply the model's training data. ``examples`` train
+    the classifier; a model that was saved by 0.1 has none.
     """
 
     points: np.ndarray
     codes: np.ndarray
     categories: list[str]
     projection: np.ndarray | None = None
+    atlas: Atlas | None = None
+    examples: Examples | None = None
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """Give cells' coordinates in the space of the vote."""
@@ -59,69 +67,66 @@ class Voters:
 
 @dataclass(frozen=True)
 class Reference:
-    """The voters for each ``obs`` column, and the columns that make up each set of facets."""
+    """The voters for each ``obs`` column, and the columns that make up each set of facets.
+
+    ``atlas`` and the examples of the ``clusters`` sum up the training data, whatever its columns.
+    """
 
     voters: dict[str, Voters] = field(default_factory=dict)
     facets: dict[str, list[str]] = field(default_factory=dict)
+    atlas: Atlas | None = None
+    clusters: Examples | None = None
 
-    @classmethod
-    def gather(cls, data: Data, dataset: Dataset, embed: Embed, labels: list[str], use_rep: str | None) -> Self:
-        """Sample voters for some annotations, and for the facets found in ``use_rep`` if ``embed`` gave that."""
+    def gathered(self, data: Data, source: "Source", labels: list[str], use_rep: str | None) -> Self:
+        """Add voters for some annotations, and for the facets found in ``use_rep`` if that is the source's embedding.
+
+        ``use_rep`` is ``None`` for cells other than the training data. A newer set of facets replaces its key's whole.
+        """
+        dataset = source.dataset
         facets = {key: facet_columns(data, key) for key in (facet_keys(data, use_rep) if use_rep else [])}
-        if use_rep and facets and not holds_embedding(data, use_rep, dataset, embed):
+        if use_rep and facets and not holds_embedding(data, use_rep, source):
             logger.warning("obsm[%r] is not this model's embedding, so the facets found there are left out.", use_rep)
             facets = {}
         of_facets = [column for columns in facets.values() for column in columns]
         values = {column: _annotation(data, dataset, column) for column in dict.fromkeys([*of_facets, *labels])}
         if not values:
-            return cls()
+            return self
         rows = {column: _voter_rows(labeled.codes) for column, labeled in values.items()}
         needed = np.unique(np.concatenate(list(rows.values())))
-        embedding = embed(dataset, needed)
-        voters = {}
+        embedding = source.embed(needed)
+        replaced = {column for key in facets for column in self.facets.get(key, [])}
+        voters = {column: kept for column, kept in self.voters.items() if column not in replaced}
         for column, labeled in values.items():
             points, projection = embedding[np.searchsorted(needed, rows[column])], None
             if column in of_facets and _keys.embedding(column) in data.obsm:
                 subspace = get_embedding(data, _keys.embedding(column))[dataset.user_rows[rows[column]]]
                 projection = _affine_map(points, subspace)
             codes = labeled.codes[rows[column]].astype(np.int32)
-            voters[column] = Voters(points, codes, list(labeled.categories), projection)
-        return cls(voters, facets)
+            atlas, examples, n_labels = None, None, len(labeled.categories)
+            if self.atlas is not None:
+                examples = source.examples(rows[column], codes, n_labels)
+                is_part = use_rep is None or (labeled.codes >= 0).sum() < _FULLY_LABELED * source.model.dataset.n_cells
+                if is_part and column not in of_facets:
+                    atlas = source.atlas(rows[column], points, n_labels)
+            voters[column] = Voters(points, codes, list(labeled.categories), projection, atlas, examples)
+        return replace(self, voters=voters, facets=self.facets | facets)
 
     @property
     def facet_columns(self) -> list[str]:
         """The columns of all sets of facets."""
         return [column for columns in self.facets.values() for column in columns]
 
-    def updated(self, newer: Self) -> Self:
-        """Add newer voters; a newer set of facets replaces the one of the same key whole."""
-        replaced = {column for key in newer.facets for column in self.facets.get(key, [])}
-        kept = {column: voters for column, voters in self.voters.items() if column not in replaced}
-        return type(self)(kept | newer.voters, self.facets | newer.facets)
-
     def only(self, labels: list[str]) -> Self:
         """Keep the facets and some annotations."""
-        return type(self)({column: self.voters[column] for column in [*self.facet_columns, *labels]}, self.facets)
-
-    def transfer(
-        self, column: str, dataset: Dataset, embedding: np.ndarray, n_neighbors: int = N_NEIGHBORS
-    ) -> tuple[pd.Categorical, np.ndarray]:
-        """Give the label of each of the user's cells and the confidence in it."""
-        voters = self.voters[column]
-        codes, confidence = voters.vote(embedding, n_neighbors)
-        # Cells with no counts fall in cluster "0", as in any clustering, but get no annotation.
-        codes = dataset.to_user_order(codes, fill=0 if column in self.facet_columns else -1)
-        labels = pd.Categorical.from_codes(codes, pd.Index(voters.categories, dtype=object))
-        return labels, dataset.to_user_order(confidence)
+        return replace(self, voters={column: self.voters[column] for column in [*self.facet_columns, *labels]})
 
     def to_saved(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Give the saved form: a description and its arrays."""
-        arrays = {
-            f"{number}.{name}": array
-            for number, voters in enumerate(self.voters.values())
-            for name in ("points", "codes", "projection")
-            if (array := getattr(voters, name)) is not None
-        }
+        arrays = _saved_parts("model", self.atlas, self.clusters)
+        for number, voters in enumerate(self.voters.values()):
+            own = {name: getattr(voters, name) for name in ("points", "codes", "projection")}
+            arrays |= {f"{number}.{name}": array for name, array in own.items() if array is not None}
+            arrays |= _saved_parts(str(number), voters.atlas, voters.examples)
         columns = [{"name": column, "categories": voters.categories} for column, voters in self.voters.items()]
         return {"columns": columns, "facets": self.facets}, arrays
 
@@ -130,19 +135,35 @@ class Reference:
         """Rebuild from the saved form."""
         voters = {
             column["name"]: Voters(
-                arrays[f"{i}.points"], arrays[f"{i}.codes"], column["categories"], arrays.get(f"{i}.projection")
+                arrays[f"{i}.points"],
+                arrays[f"{i}.codes"],
+                column["categories"],
+                arrays.get(f"{i}.projection"),
+                *_loaded_parts(str(i), arrays),
             )
             for i, column in enumerate(saved["columns"])
         }
-        return cls(voters, saved["facets"])
+        return cls(voters, saved["facets"], *_loaded_parts("model", arrays))
 
 
-def holds_embedding(data: Data, key: str, dataset: Dataset, embed: Embed) -> bool:
-    """Tell whether ``obsm[key]`` is what ``embed`` gives, since a later model may have written to the same key."""
+def _saved_parts(prefix: str, atlas: Atlas | None, examples: Examples | None) -> dict[str, np.ndarray]:
+    arrays = {} if atlas is None else atlas.to_saved(f"{prefix}.atlas")
+    return arrays | {f"{prefix}.examples.{name}": getattr(examples, name) for name in _EXAMPLES if examples}
+
+
+def _loaded_parts(prefix: str, arrays: dict[str, np.ndarray]) -> tuple[Atlas | None, Examples | None]:
+    names = [f"{prefix}.examples.{name}" for name in _EXAMPLES]
+    examples = Examples(*(arrays[name] for name in names)) if names[0] in arrays else None
+    return Atlas.from_saved(arrays, f"{prefix}.atlas"), examples
+
+
+def holds_embedding(data: Data, key: str, source: "Source") -> bool:
+    """Tell whether ``obsm[key]`` is the source's embedding, since a later model may have written to the same key."""
     if key not in data.obsm:
         return False
+    dataset = source.dataset
     rows = np.arange(0, dataset.n_cells, -(-dataset.n_cells // _CHECKED_CELLS))
-    stored, own = get_embedding(data, key)[dataset.user_rows[rows]], embed(dataset, rows)
+    stored, own = get_embedding(data, key)[dataset.user_rows[rows]], source.embed(rows)
     spread = np.linalg.norm(own - own.mean(axis=0))
     return stored.shape == own.shape and bool(np.linalg.norm(stored - own) <= _TOLERANCE * spread)
 

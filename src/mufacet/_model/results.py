@@ -54,6 +54,7 @@ def write_model_results(
 
 def _write_facets(writer: Writer, model: MultiomeModel, projection: Projection) -> None:
     reference, dataset, use_rep = model.reference([]), projection.dataset, _keys.embedding(str(writer.key))
+    query = projection.query or model.query(dataset)
     for key, columns in reference.facets.items():
         own_key = key if _is_free(writer, key, use_rep) else f"{writer.key}_{key}"
         facets = writer.companion(_FACETS, own_key, uses=[Field("obsm", use_rep)])
@@ -61,7 +62,7 @@ def _write_facets(writer: Writer, model: MultiomeModel, projection: Projection) 
         n_clusters = []
         for number, column in enumerate(columns, 1):
             name, subspace = _keys.facet(own_key, number), reference.voters[column].project(projection.embedding)
-            labels, confidence = reference.transfer(column, dataset, projection.embedding)
+            labels, confidence, _ = query.facet(reference.voters[column], projection.embedding)
             facets.labels(name, labels, confidence)
             facets.embedding(_keys.embedding(name), dataset.to_user_order(subspace))
             n_clusters.append(len(labels.categories))

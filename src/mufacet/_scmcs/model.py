@@ -18,8 +18,9 @@ from mufacet._data.chunk import Chunk
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
 from mufacet._embedding.findings import batch_findings, warn_of_batches
-from mufacet._embedding.joint import JointSpace, Placement
+from mufacet._embedding.joint import JointSpace
 from mufacet._embedding.sampling import fit_sample
+from mufacet._mapping.survey import drift_of
 from mufacet._model.base import MultiomeModel
 from mufacet._model.options import defaults_of
 from mufacet._model.projection import Projection
@@ -29,6 +30,7 @@ from mufacet._runtime.devices import matmul_precision, resolve_device
 from mufacet._scmcs.module import SCMCSModule
 from mufacet._scmcs.objective import Objective
 from mufacet._scmcs.options import NetworkOptions
+from mufacet._scmcs.restoration import restorations
 from mufacet._scmcs.trainer import check_trainer_options
 from mufacet._scmcs.training_plan import BATCH_SIZE, CUDA_BATCH_SIZE, TrainingOptions, TrainingPlan
 
@@ -54,6 +56,9 @@ class SCMCS(MultiomeModel):
         The weight of each modality's likelihood in the loss; the paper's first alpha is that of ATAC.
     discriminator_weight, contrastive_weight
         The weights of these losses, which need two modalities; 0 switches one off.
+    count_encoders
+        Whether the encoders read the counts, and learn to undo what another study, depth or panel does to them.
+        Without, they read only the principal components.
     attention
         Whether cells attend to other cells.
     count_likelihoods
@@ -90,6 +95,7 @@ class SCMCS(MultiomeModel):
         likelihood_weights: float | Mapping[str, float] = 1.0,
         discriminator_weight: float = 1.0,
         contrastive_weight: float = 0.01,
+        count_encoders: bool = True,
         attention: bool = True,
         count_likelihoods: bool = True,
         random_state: int = DEFAULT_SEED,
@@ -104,6 +110,7 @@ class SCMCS(MultiomeModel):
         settings = NetworkOptions(
             n_latent,
             n_hidden,
+            bool(count_encoders),
             bool(attention),
             discriminator_weight,
             contrastive_weight,
@@ -138,7 +145,8 @@ class SCMCS(MultiomeModel):
         Parameters
         ----------
         max_epochs
-            Passes over the cells. By default as many as make 300 steps, and at least one.
+            Passes over the cells. By default training ends when the loss on held-out cells has levelled off, after
+            300 to 450 steps and at least one pass.
         batch_size
             Cells a step: by default 256, and 2,048 on a CUDA device.
         lr
@@ -156,8 +164,9 @@ class SCMCS(MultiomeModel):
             Whether an interrupt during the epochs ends them early and leaves a usable model, or else is raised.
         **trainer_kwargs
             For Lightning's trainer: ``strategy``, ``num_nodes``, ``callbacks``, ``logger``, ``max_time``,
-            ``min_epochs``, and ``early_stopping`` with its options, on ``"train_loss"``. Its batch is a shard of up to
-            ``sample_size`` cells. Options of steps, validation, checkpoints and precision are refused.
+            ``min_epochs``, and ``early_stopping`` with its options, on ``"train_loss"`` or ``"validation_loss"``. Its
+            batch is a shard of up to ``sample_size`` cells. Options of steps, validation, checkpoints and precision are
+            refused.
         """
         check_trainer_options("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train))
         dataset, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
@@ -169,16 +178,17 @@ class SCMCS(MultiomeModel):
         cells = fit_sample(dataset, sample_size, seed, device)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):
-            module, placed = self._starting_point(cells, device)
-            points = placed.points
-            plan = TrainingPlan(
-                Objective(module, cells, points), module.joint, dataset, (cells, points), schedule, seed
-            )
+            module, scores, points = self._starting_point(cells, device)
+            n_steps = schedule.n_epochs(dataset.n_cells) * schedule.steps_per_epoch(dataset.n_cells)
+            objective = Objective(module, cells, points, restorations(module, cells, scores, n_steps, seed))
+            plan = TrainingPlan(objective, module.joint, dataset, (cells, points), schedule, seed)
             trainer = plan.fit(
                 points.device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs}
             )
         if trainer.interrupted and not keep_on_interrupt:
             raise KeyboardInterrupt
+        placed = module.joint.place(module.scores(cells, drift_of(dataset, cells.index)), cells)
+        points = placed.points
         module.fix_bank(points, batch_size, seed)
         embedding = module.embed(points)
         if not embedding.isfinite().all():
@@ -213,25 +223,40 @@ class SCMCS(MultiomeModel):
         self._require_trained()
         return self.module.joint.modality_weights()
 
-    def _starting_point(self, cells: Chunk, device: torch.device) -> tuple[SCMCSModule, Placement]:
-        """Give a module to train, which no earlier result refers to, and the cells' positions in its joint space."""
+    def _starting_point(self, cells: Chunk, device: torch.device) -> tuple[SCMCSModule, list[Tensor], Tensor]:
+        """Give a module to train, which no earlier result refers to, and the cells' linear scores and positions."""
         if self.is_trained_:
             module = deepcopy(self.module).to(device)
-            return module, module.joint.place(module.joint.scores(cells), cells)
+            scores = module.joint.scores(cells)
+            return module, scores, module.joint.place(scores, cells).points
         settings = {field.name: self.init_params_[field.name] for field in fields(NetworkOptions)}
         joint = JointSpace(self.dataset.kinds).to(device)
         seed = self.init_params_["random_state"]
-        placed = joint.fit_placement(joint.fit_scores(cells, seed), cells, seed, settings["modality_weights"])
+        scores = joint.fit_scores(cells, seed)
+        placed = joint.fit_placement(scores, cells, seed, settings["modality_weights"])
         warn_of_batches(batch_findings(joint, self.dataset.schema.design.levels))
         module = SCMCSModule(self.dataset.kinds, joint.widths, settings).to(device)
         module.joint = joint
         module.fusion.start_from(placed.points)
-        return module, placed
+        for encoder, pca in zip(module.encoders, joint.pcas.values(), strict=False):
+            encoder.start_from(pca, joint.weights)
+        return module, scores, placed.points
 
     def _joint_for(self, dataset: Dataset) -> JointSpace:
         if not dataset.has_unseen_levels:
             return self.module.joint
-        return self.module.joint.adapted(dataset.sample(self.train_params_["sample_size"], seed=0))
+        cells = dataset.sample(self.train_params_["sample_size"], seed=0)
+        return self.module.joint.adapted(cells, self._scores(dataset, cells))
+
+    @property
+    def _joint(self) -> JointSpace:
+        return self.module.joint
+
+    def _encode(self, cells: Chunk, drift: dict[str, np.ndarray]) -> Tensor:
+        return self.module.encode(cells, drift) if self.module.encoders else super()._encode(cells, drift)
+
+    def _scores(self, dataset: Dataset, cells: Chunk) -> list[Tensor]:
+        return self.module.scores(cells, drift_of(dataset, cells.index))
 
     @matmul_precision("highest")
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
@@ -239,30 +264,34 @@ class SCMCS(MultiomeModel):
         embedding = np.empty((dataset.n_cells, self.module.settings.n_latent), np.float32)
         weights = np.empty((dataset.n_cells, len(joint.names)), np.float32)
         for cells in dataset.chunks(chunk_size or self.train_params_["sample_size"] // 2):
-            placed = joint.place(joint.scores(cells), cells)
+            placed = joint.place(self._scores(dataset, cells), cells)
             embedding[cells.index] = self.module.embed(placed.points).numpy(force=True)
             weights[cells.index] = placed.weights.numpy(force=True)
         return self._clustered(dataset, joint, embedding, weights)
 
     def _clustered(self, dataset: Dataset, joint: JointSpace, embedding: np.ndarray, weights: np.ndarray) -> Projection:
         leaves, clusters, confidence = self.module.clusters.assign(torch.from_numpy(embedding))
-        findings = batch_findings(joint, dataset.schema.design.levels)
+        levels = dataset.schema.design.levels
+        findings = batch_findings(joint, levels) if levels else None
         return Projection(
             dataset, embedding, clusters, confidence, self.n_clusters, leaves=leaves, weights=weights, findings=findings
         )
 
     def _decoder_input(self, dataset: Dataset) -> tuple[JointSpace, Callable[[Chunk], Tensor]]:
-        module, joint = self.module, self._joint_for(dataset)
+        adapted = self.query(dataset).survey.dataset
+        module, joint = self.module, self._joint_for(adapted)
         # All modalities are estimated from this embedding, which is NaN until a cell is first asked for.
         signal = np.full((dataset.n_cells, module.settings.n_latent), np.nan, np.float32)
 
         def embed(cells: Chunk) -> Tensor:
             rows = cells.index
             if np.isnan(signal[rows]).any():
-                signal[rows] = module.embed_signal(joint.transform(cells)).numpy(force=True)
+                seen = cells if adapted is dataset else adapted.read(rows)
+                placed = joint.place(self._scores(adapted, seen), seen)
+                signal[rows] = module.embed_signal(placed.points).numpy(force=True)
             return joint.weights.new_tensor(signal[rows])
 
-        return joint, embed
+        return joint if adapted is dataset else self._joint_for(dataset), embed
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from mufacet._runtime.devices import pick
 from mufacet._scmcs.decoder import Decoder
 from mufacet._scmcs.losses import contrastive_loss, discriminator_loss
 from mufacet._scmcs.module import SCMCSModule
+from mufacet._scmcs.restoration import Restoration
 from mufacet._scmcs.shards import Shard
 
 # Noise added in training, as a share of the standard deviation of the noise that a component already holds.
@@ -31,7 +32,7 @@ def in_turn(jobs: Sequence[Callable[[], Tensor]], inputs: Sequence[Tensor]) -> l
 class Objective(nn.Module):
     """The network under training, with the decoders that only training needs."""
 
-    def __init__(self, module: SCMCSModule, cells: Chunk, points: Tensor) -> None:
+    def __init__(self, module: SCMCSModule, cells: Chunk, points: Tensor, restorations: dict[str, Restoration]) -> None:
         super().__init__()
         settings, joint = module.settings, module.joint
         self.fusion = module.fusion
@@ -47,6 +48,11 @@ class Objective(nn.Module):
         if len(joint.names) > 1:
             extra = {"discriminator": settings.discriminator_weight, "contrastive": settings.contrastive_weight}
             weights |= {name: weight for name, weight in extra.items() if weight > 0}
+        # Restoration alone trains the count encoders, so its weight only sets the unit of the held-out loss.
+        shares = joint.modality_weights()
+        weights |= {f"restoration_{name}": shares[name] for name in restorations}
+        self.restorations: Any = nn.ModuleList(restorations.values())
+        self.settled: list[Tensor] | None = None
         self.terms = list(weights)
         self.fusion.discriminator.requires_grad_("discriminator" in self.terms)
         self.weights: Tensor
@@ -59,8 +65,17 @@ class Objective(nn.Module):
         """Each modality's blocks of features."""
         return [decoder.blocks for decoder in self.decoders]
 
-    def forward(self, shard: Shard, minibatch: Tensor, step: Tensor, run: Runner = in_turn) -> Tensor:
-        """Give each term of the loss. Shapes are fixed and no value is read, so a GPU can replay it as a graph."""
+    def held_out(self) -> Tensor:
+        """Give the count encoders' weighted error on disturbed copies of cells that they do not train on."""
+        errors = torch.stack([restoration.held_out() for restoration in self.restorations])
+        return errors @ self.weights[-len(errors) :]
+
+    def forward(self, shard: Shard, minibatch: Tensor, step: Tensor, turn: Tensor, run: Runner = in_turn) -> Tensor:
+        """Give each term of the loss. Shapes are fixed and no value is read, so a GPU can replay it as a graph.
+
+        ``turn`` counts the minibatches of all processes. Once the count encoders have finished, their terms are the
+        ``settled`` ones.
+        """
         points = pick(shard.points, minibatch)
         # With noise added, the network gains by removing noise, not by passing it on.
         fused = self.fusion(torch.addcmul(points, torch.randn_like(points), self.noise_scale))
@@ -75,4 +90,6 @@ class Objective(nn.Module):
             terms.append(lambda: discriminator_loss(self.fusion.discriminator(fused.individual), measured))
         if "contrastive" in self.terms:
             terms.append(lambda: contrastive_loss(fused.shared, measured))
-        return torch.stack(run(terms, [*fused, design, measured, minibatch]))
+        if self.settled is None:
+            terms += [partial(restoration, turn) for restoration in self.restorations]
+        return torch.stack([*run(terms, [*fused, design, measured, minibatch, turn]), *(self.settled or ())])

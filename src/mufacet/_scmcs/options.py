@@ -14,6 +14,7 @@ class NetworkOptions:
 
     n_latent: int = 40
     n_hidden: int = 64
+    count_encoders: bool = True
     attention: bool = True
     discriminator_weight: float = 1.0
     contrastive_weight: float = 0.01

@@ -10,7 +10,13 @@ from mufacet._scmcs.cuda import StepGraph, side_by_side
 from mufacet._scmcs.objective import Objective, Runner, in_turn
 from mufacet._scmcs.shards import Shard
 
-WARM_UP_SHARE = 0.05
+WARM_UP_STEPS = 15
+# The learning rate falls to zero over this many steps.
+COOL_DOWN_STEPS = 150
+# The count encoders' learning rate, as a multiple of the fusion's.
+ENCODER_SPEED = 4.0
+# Without this decay of the weights that read counts, an encoder learns a few thousand cells by heart.
+WEIGHT_DECAY = 10.0
 # From here on, the time saved by fusing the likelihoods is more than compiling them takes.
 STEPS_THAT_REPAY_COMPILING = 40_000
 
@@ -20,6 +26,8 @@ class Stepper:
 
     Process ``rank`` of ``n_ranks`` takes every ``n_ranks``-th minibatch, and ``shared_backward`` averages the
     gradients. Its hooks cannot be recorded, so only a process on its own replays its steps.
+
+    ``ends`` holds the steps at which the count encoders, and all else, stop learning.
     """
 
     def __init__(
@@ -36,13 +44,21 @@ class Stepper:
         self.objective, self.n_steps = objective, n_steps
         self.rank, self.n_ranks, self.backward = rank, n_ranks, shared_backward or Tensor.backward
         self.step = torch.zeros(1, dtype=torch.long, device=device)
+        self.n_taken = 0
         self.turn = torch.zeros_like(self.step)
         self.sums = torch.zeros_like(objective.weights)
-        self.peak_rates = [lr, *(lr * decoder.speed for decoder in objective.decoders)]
-        self.optimizer = torch.optim.Adam(
+        self.ends = torch.full((2,), n_steps, device=device)
+        groups = [(list(objective.fusion.parameters()), 1.0, 0.0)]
+        groups += [(list(decoder.parameters()), decoder.speed, 0.0) for decoder in objective.decoders]
+        if objective.restorations:
+            readers = [restoration.encoder.from_values for restoration in objective.restorations]
+            others = [weight for name, weight in objective.restorations.named_parameters() if "from_values" not in name]
+            groups += [(readers, ENCODER_SPEED, WEIGHT_DECAY), (others, ENCODER_SPEED, 0.0)]
+        self.peak_rates = [lr * speed for _, speed, _ in groups]
+        self.optimizer = torch.optim.AdamW(
             [
-                {"params": list(part.parameters()), "lr": torch.zeros((), device=device)}
-                for part in (objective.fusion, *objective.decoders)
+                {"params": weights, "lr": torch.zeros((), device=device), "weight_decay": decay}
+                for weights, _, decay in groups
             ],
             betas=(0.9, 0.99),
             fused=device.type != "mps",
@@ -62,17 +78,20 @@ class Stepper:
         self.turn += 1
         for _ in range(n_steps):
             (self.graph or self.take_step)(shard)
+        self.n_taken += n_steps
         return self.sums / n_steps
 
     def take_step(self, shard: Shard, run: Runner = in_turn) -> None:
         """Update the weights from one minibatch."""
-        progress = (self.step[0] + 0.5) / self.n_steps
-        factor = torch.minimum(progress / WARM_UP_SHARE, 1 - progress).clamp_min(0)
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"].copy_(peak * factor)
+        now, cool_down = self.step + 0.5, min(COOL_DOWN_STEPS, self.n_steps)
+        of_encoders, of_rest = torch.minimum(
+            now / min(WARM_UP_STEPS, self.n_steps / 10), (self.ends - now) / cool_down
+        ).clamp(0, 1)
+        for number, (group, peak) in enumerate(zip(self.optimizer.param_groups, self.peak_rates, strict=True)):
+            group["lr"].copy_(peak * (of_rest if number <= len(self.objective.decoders) else of_encoders))
         self.optimizer.zero_grad()
-        minibatch = (self.step * self.n_ranks + self.rank + self.turn) % len(shard)
-        terms = self.objective(shard, minibatch, self.step, run)
+        turn = self.step * self.n_ranks + self.rank
+        terms = self.objective(shard, (turn + self.turn) % len(shard), self.step, turn, run)
         self.backward((terms * self.objective.weights).sum())
         self.optimizer.step()
         self.sums += terms.detach()

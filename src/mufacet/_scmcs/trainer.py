@@ -45,9 +45,9 @@ def check_trainer_options(call: str, options: Mapping[str, Any], own: Mapping[st
     for name, value in options.items():
         if name not in own and name not in APPLICABLE and value != defaults[name]:
             raise ValueError(
-                f"{name}={value!r} does not apply, because scMCs takes its own steps, at its own precision and with no "
-                "validation set. Leave it out: max_epochs, max_time and early_stopping limit training, and model.save "
-                "keeps a model."
+                f"{name}={value!r} does not apply, because scMCs takes its own steps, at its own precision and with "
+                "its own held-out cells. Leave it out: max_epochs, max_time and early_stopping limit training, and "
+                "model.save keeps a model."
             )
     if any(isinstance(callback, Checkpoint) for callback in _callbacks(options)):
         raise ValueError("A checkpoint would lack the clusters and imputation. Leave it out, and call model.save.")

@@ -20,9 +20,14 @@ from mufacet._data.dataset import Dataset
 from mufacet._embedding.joint import JointSpace
 from mufacet._scmcs.objective import Objective
 from mufacet._scmcs.shards import Shard, stream
-from mufacet._scmcs.stepper import Stepper
+from mufacet._scmcs.stepper import COOL_DOWN_STEPS, Stepper
 from mufacet._scmcs.trainer import run_trainer
 
+MAX_STEPS = 450
+# Training ends when the held-out loss has fallen by less than this share in so many steps.
+MIN_IMPROVEMENT = 0.02
+PATIENCE_STEPS = 50
+# The decoders need about this many steps, whatever the encoders do.
 MIN_STEPS = 300
 BATCH_SIZE = 256
 # A GPU takes this many cells in less than twice the time.
@@ -56,13 +61,13 @@ class TrainingOptions:
         n_shards = self.n_shards(n_cells)
         return n_shards * math.ceil(n_cells / n_shards / self.batch_size / n_ranks)
 
-    def n_epochs(self, n_cells: int) -> int:
-        """Give ``max_epochs``, or by default the fewest that make enough steps: what a fit needs is steps."""
-        return self.max_epochs or math.ceil(MIN_STEPS / self.steps_per_epoch(n_cells))
+    def n_epochs(self, n_cells: int, n_steps: int = MAX_STEPS) -> int:
+        """Give ``max_epochs``, or by default the fewest that make ``n_steps``: what a fit needs is steps."""
+        return self.max_epochs or math.ceil(n_steps / self.steps_per_epoch(n_cells))
 
 
 class TrainingPlan(LightningModule):
-    """Runs the steps of each shard in turn, and keeps the losses."""
+    """Runs the steps of each shard in turn, keeps the losses, and ends training when the held-out loss levels off."""
 
     def __init__(
         self,
@@ -78,9 +83,14 @@ class TrainingPlan(LightningModule):
         self.objective, self.joint, self.source, self.sample = objective, joint, source, sample
         self.schedule, self.seed, self.shown_at = schedule, seed, -math.inf
         # A buffer, because only the state comes back from the processes that Lightning spawns.
-        shape = (schedule.n_epochs(source.n_cells), schedule.n_shards(source.n_cells), len(objective.terms))
+        n_epochs = schedule.n_epochs(source.n_cells, MAX_STEPS if objective.restorations else MIN_STEPS)
+        shape = (n_epochs, schedule.n_shards(source.n_cells), len(objective.terms))
         self.losses: Tensor
         self.register_buffer("losses", objective.weights.new_full(shape, torch.nan))
+        self.held_out: Tensor
+        self.register_buffer("held_out", objective.weights.new_full((n_epochs,), torch.nan))
+        self.last_epoch, self.checked = n_epochs - 1, (0, math.inf)
+        self.encoders_end: int | None = None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Build the stepper, now that the process and its device are known."""
@@ -108,10 +118,38 @@ class TrainingPlan(LightningModule):
         terms = self.losses[self.current_epoch, shard_number] = self.stepper.run(next(self.shards))
         loss = terms @ self.objective.weights
         self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=1)
+        if self.objective.restorations:
+            self._validate(terms)
+        if self.current_epoch >= self.last_epoch and shard_number == self.losses.shape[1] - 1:
+            self.trainer.should_stop = True
         # Showing a value waits for the device, which then waits for Lightning.
         if time.monotonic() - self.shown_at > SECONDS_BETWEEN_SHOWINGS:
             self.shown_at = time.monotonic()
             self.log("loss", loss, prog_bar=True, logger=False, batch_size=1)
+
+    def _validate(self, terms: Tensor) -> None:
+        """Record the held-out loss, and have the learning rate cool down once it has levelled off."""
+        stepper, objective = self.stepper, self.objective
+        loss = self.held_out[self.current_epoch] = objective.held_out()
+        self.log("validation_loss", loss, on_step=False, on_epoch=True, batch_size=1)
+        step, (checked_at, before) = stepper.n_taken, self.checked
+        if self.encoders_end is not None:
+            # Several processes must all give every parameter a gradient.
+            if step >= self.encoders_end and self.trainer.world_size == 1:
+                objective.settled = list(terms[-len(objective.restorations) :])
+        elif step - checked_at >= PATIENCE_STEPS:
+            self.checked = step, float(loss)
+            if self.checked[1] > (1 - MIN_IMPROVEMENT) * before:
+                self._finish_at(max(step + COOL_DOWN_STEPS, MIN_STEPS))
+
+    def _finish_at(self, step: int) -> None:
+        """Stop the count encoders at a step, and by default all training at the end of its epoch."""
+        per_epoch = self.stepper.n_steps // len(self.losses)
+        self.encoders_end = min(step, self.stepper.n_steps)
+        if self.schedule.max_epochs is None:
+            wanted = max(math.ceil(self.encoders_end / per_epoch), self.trainer.min_epochs or 0)
+            self.last_epoch = min(wanted - 1, self.last_epoch)
+        self.stepper.ends.copy_(torch.tensor([self.encoders_end, (self.last_epoch + 1) * per_epoch]))
 
     def on_train_end(self) -> None:
         """Average the processes' losses, and free the device: Lightning's objects linger until they are collected."""
@@ -120,10 +158,12 @@ class TrainingPlan(LightningModule):
         del self.shards, self.sample
 
     def history(self) -> pd.DataFrame:
-        """Give each finished epoch's mean of the loss and of its terms, a cell."""
+        """Give each finished epoch's mean of the loss and of its terms, a cell, and its last held-out loss."""
         means = self.losses.nanmean(1).cpu()
         table = pd.DataFrame(means.numpy(), columns=self.objective.terms).rename_axis("epoch")
         table.insert(0, "train_loss", (means @ self.objective.weights.cpu()).numpy())
+        if self.objective.restorations:
+            table.insert(1, "validation_loss", self.held_out.cpu().numpy())
         return table.dropna(how="all")
 
     def fit(self, device: torch.device, **trainer_kwargs: Any) -> Trainer:

@@ -231,6 +231,10 @@ class SCMNMF(MultiomeModel):
         solved = streaming.embed(self.module, preparation, dataset, Processes(), chunk_size)
         return _projection(dataset, *solved, self.module.leaves(*solved))
 
+    @property
+    def _joint(self) -> JointSpace:
+        return self.module.preparation.joint
+
     def _preparation_for(self, dataset: Dataset) -> Preparation:
         if not dataset.has_unseen_levels:
             return self.module.preparation

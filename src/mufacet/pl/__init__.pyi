@@ -9,6 +9,7 @@ from ._history import history as history
 from ._imputation import imputation as imputation
 from ._interaction_modules import interaction_modules as interaction_modules
 from ._loadings import loadings as loadings
+from ._mapping import mapping as mapping
 from ._markers import markers as markers
 from ._metrics import metrics as metrics
 from ._modality_weights import modality_weights as modality_weights
