@@ -7,7 +7,7 @@ from scipy import sparse
 
 import mufacet as mf
 from mufacet._data.chunk import Chunk, Counts
-from mufacet._embedding.features import dispersion, select_features, usable_counts
+from mufacet._embedding.features import dispersion, select_features, tally
 from mufacet._embedding.joint import JointSpace
 from mufacet._embedding.pca import PCA, spike_reliability
 
@@ -28,9 +28,9 @@ def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
     matrix = rng.poisson(rates)
     expected = np.outer(matrix.sum(1), matrix.sum(0)) / matrix.sum()
     counts = counts_of(matrix)
-    usable = usable_counts(counts, 1)
-    np.testing.assert_allclose(dispersion(counts, usable), ((matrix - expected) ** 2 / expected).mean(0), rtol=1e-3)
-    assert len(np.intersect1d(select_features(counts, usable, 10), np.arange(40, 50))) >= 9
+    sums = tally(counts, 1)
+    np.testing.assert_allclose(dispersion(counts, sums), ((matrix - expected) ** 2 / expected).mean(0), rtol=1e-3)
+    assert len(np.intersect1d(select_features(counts, sums, 10), np.arange(40, 50))) >= 9
 
 
 def test_leading_components_match_a_dense_svd():

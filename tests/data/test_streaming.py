@@ -10,7 +10,7 @@ import pytest
 import mufacet as mf
 from mufacet._data.reading import read_dataset
 from mufacet._runtime import limits
-from mufacet._runtime.prefetch import read_ahead
+from mufacet._runtime.threads import read_ahead
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -105,7 +105,7 @@ def test_models_and_lazy_layers_outlive_a_normalization_in_place(mdata, fit, str
 def test_a_file_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
     monkeypatch.setattr(limits, "BLOCK_VALUES", 20_000)
-    monkeypatch.setattr("mufacet._runtime.prefetch.cpu_count", lambda: 2)
+    monkeypatch.setattr("mufacet._runtime.threads._cpu_count", lambda: 2)
     x = mf.datasets.simulate(500, n_genes=1000, n_peaks=0, n_proteins=0, depth=5)["rna"].X[np.arange(8000) % 500]
     md.MuData({"rna": ad.AnnData(x)}).write(tmp_path / "cells.h5mu")
     backed = md.read_h5mu(tmp_path / "cells.h5mu", backed=True)

@@ -1,5 +1,6 @@
 """Cells as the mathematics sees them: aligned arrays with no names."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from scipy.sparse import csr_matrix
 
-from mufacet._linalg.sparse import SparseMatrix, place
+from mufacet._linalg.sparse import SparseMatrix, entry_blocks, place, row_view
+from mufacet._runtime.threads import Piece, parallel_map
 
 Kind = Literal["rna", "atac", "adt", "other"]
 
@@ -48,6 +50,15 @@ class Counts:
         if device not in self._placed:
             self._placed[device] = place(self.matrix, device)
         return self._placed[device]
+
+    def map_blocks(self, work: Callable[[Self], Piece], device: torch.device) -> Iterator[Piece]:
+        """Work on runs of cells side by side, each small enough for the cache. A GPU takes all cells at once."""
+        runs = entry_blocks(self.matrix.indptr)
+        if device.type != "cpu" or len(runs) == 1:
+            return iter([work(self)])
+        return parallel_map(
+            lambda rows: work(replace(self, matrix=row_view(self.matrix, rows), panel=self.panel[rows])), runs
+        )
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """Keep some of the cells."""

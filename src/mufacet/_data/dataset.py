@@ -17,7 +17,7 @@ from mufacet._data.schema import Schema
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
 from mufacet._runtime import limits
 from mufacet._runtime.devices import HOST
-from mufacet._runtime.prefetch import read_ahead
+from mufacet._runtime.threads import read_ahead
 
 # A shuffled chunk from disk is gathered from this many places in the file.
 _RUNS_PER_CHUNK = 16

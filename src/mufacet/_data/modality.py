@@ -9,7 +9,7 @@ from scipy.sparse import csr_matrix
 from mufacet._data.scan import Scan, drop_nan
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
 from mufacet._runtime import limits
-from mufacet._runtime.prefetch import read_ahead
+from mufacet._runtime.threads import read_ahead
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Peaks as stretches of the genome. Peaks that were called apart share no names, so they are matched by overlap."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_matrix
@@ -7,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from mufacet._data.names import plain_names
 
+_INTERVAL = re.compile(r"(?P<chromosome>.+?)[:_-](?P<start>\d{1,12})[:_-](?P<end>\d{1,12})")
 # Longer than any chromosome, so that all of them fit on one axis.
 _CHROMOSOME_SPAN = 2**40
 # Two calls of one peak share at least this much of the shorter; neighbouring peaks and bins only touch.
@@ -19,8 +22,10 @@ _MAX_CHAIN = 4
 
 def coordinates(names: pd.Index) -> pd.DataFrame:
     """Read ``chr1:1-2``, ``chr1-1-2`` or ``chr1_1_2``. The table is indexed by position, and lacks other names."""
-    parts = pd.Series(plain_names(names)).str.extract(r"^(.+)[:_-](\d{1,12})[:_-](\d{1,12})$").dropna()
-    return pd.DataFrame({"chromosome": parts[0], "start": parts[1].astype(np.int64), "end": parts[2].astype(np.int64)})
+    found = {position: match for position, match in enumerate(map(_INTERVAL.fullmatch, plain_names(names))) if match}
+    edges = {edge: np.array([int(match[edge]) for match in found.values()], np.int64) for edge in ("start", "end")}
+    chromosomes = np.array([match["chromosome"] for match in found.values()], dtype=object)
+    return pd.DataFrame({"chromosome": chromosomes, **edges}, index=np.fromiter(found, np.int64))
 
 
 def overlapping_pairs(regions: pd.DataFrame, peaks: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -43,6 +48,8 @@ def merge_targets(names: pd.Index) -> np.ndarray | None:
     """Give, for each peak of joined samples, the first of the calls of the same peak; ``None`` if there are no such."""
     peaks = coordinates(names)
     pairs = _same_peaks(peaks, peaks)
+    if len(pairs) <= len(peaks):
+        return None
     graph = coo_matrix((np.ones(len(pairs)), (pairs["first"], pairs["second"])), shape=(len(names), len(names)))
     peaks = peaks.assign(length=peaks["end"] - peaks["start"], position=peaks.index)
     chains = peaks.groupby(connected_components(graph, directed=False)[1][peaks.index])

@@ -1,5 +1,7 @@
 """Choosing the features that a model is trained on."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -33,11 +35,11 @@ def usable_counts(counts: Counts, share: float, device: torch.device = HOST) -> 
         return matrix
     depth = total = matrix.row_sums()
     # Each round gives a lower depth, for which only the few large counts need be looked at.
-    large = matrix.where(matrix.values > matrix.of_rows(np.maximum(share * total / 10, MIN_CAP)))
+    large = matrix.where(matrix.values > MIN_CAP)
     for _ in range(3):
         cap = np.maximum(share * depth, MIN_CAP).astype(np.float32)
         depth = total - large.with_values((large.values - large.of_rows(cap)).clip(0)).row_sums()
-    return matrix.with_values(matrix.values.clip(None, matrix.of_rows(cap)))
+    return matrix if (depth == total).all() else matrix.with_values(matrix.values.clip(None, matrix.of_rows(cap)))
 
 
 def cells_per_feature(counts: Counts, weights: np.ndarray | None = None) -> np.ndarray:
@@ -47,25 +49,53 @@ def cells_per_feature(counts: Counts, weights: np.ndarray | None = None) -> np.n
     return per_panel @ counts.panels
 
 
-def dispersion(counts: Counts, matrix: SparseMatrix) -> np.ndarray:
-    """Give each feature's Pearson statistic per cell against counts that follow depth alone: 1 for Poisson noise."""
-    depth, totals = matrix.row_sums(), matrix.column_sums()
-    rate = totals / np.maximum(cells_per_feature(counts, depth), 1e-30)
-    squares = matrix.with_values(matrix.values**2 / matrix.of_rows(depth)).column_sums()
-    return (squares / np.maximum(rate, 1e-30) - totals) / np.maximum(cells_per_feature(counts), 1)
+class Tally(NamedTuple):
+    """Each cell's total of :func:`usable_counts`, and four sums over the cells for each feature.
 
-
-def select_features(counts: Counts, matrix: SparseMatrix, n_top: int | None = None) -> np.ndarray:
-    """Give the sorted indices of the user's features or else the most open peaks and the most dispersed of others.
-
-    ``matrix`` holds the :func:`usable_counts`.
+    ``squares`` sums each count's square over its cell's total. ``logs`` sums ``log(1 + count)``, for antibodies only.
     """
-    detected = matrix.column_lengths()
+
+    depths: np.ndarray
+    detected: np.ndarray
+    totals: np.ndarray
+    squares: np.ndarray
+    logs: np.ndarray
+
+
+def tally(counts: Counts, share: float, device: torch.device = HOST) -> Tally:
+    """Gather in one pass all that selecting and normalising features need."""
+
+    def of_block(block: Counts) -> tuple[np.ndarray, np.ndarray]:
+        matrix, sums = usable_counts(block, share, device), np.zeros((4, block.matrix.shape[1]))
+        depths = matrix.row_sums()
+        sums[0], sums[1] = matrix.column_lengths(), matrix.column_sums()
+        if counts.kind != "atac":
+            sums[2] = matrix.with_values(matrix.values**2 / matrix.of_rows(depths)).column_sums()
+        if counts.kind == "adt":
+            sums[3] = matrix.log1p().column_sums()
+        return depths, sums
+
+    depths, total = [], np.zeros((4, counts.matrix.shape[1]))
+    for own, sums in counts.map_blocks(of_block, device):
+        depths.append(own)
+        total += sums
+    return Tally(np.concatenate(depths), *total)
+
+
+def dispersion(counts: Counts, sums: Tally) -> np.ndarray:
+    """Give each feature's Pearson statistic per cell against counts that follow depth alone: 1 for Poisson noise."""
+    rate = sums.totals / np.maximum(cells_per_feature(counts, sums.depths), 1e-30)
+    return (sums.squares / np.maximum(rate, 1e-30) - sums.totals) / np.maximum(cells_per_feature(counts), 1)
+
+
+def select_features(counts: Counts, sums: Tally, n_top: int | None = None) -> np.ndarray:
+    """Give the sorted indices of the user's features or else the most open peaks and the most dispersed of others."""
+    detected = sums.detected
     if counts.preferred is not None and detected[counts.preferred].any():
         return np.flatnonzero(counts.preferred & (detected > 0))
     usable = np.flatnonzero(detected >= min(MIN_CELLS, max(detected.max(), 1)))
     n_top = n_top or N_FEATURES[counts.kind]
     if len(usable) <= n_top:
         return usable
-    score = detected if counts.kind == "atac" else dispersion(counts, matrix)
+    score = detected if counts.kind == "atac" else dispersion(counts, sums)
     return np.sort(usable[np.argsort(-score[usable], kind="stable")[:n_top]])

@@ -1,28 +1,30 @@
 """From counts to sparse values with comparable noise."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from mufacet._data.chunk import Counts
-from mufacet._embedding.features import cells_per_feature, max_share, select_features, usable_counts
+from mufacet._embedding.features import cells_per_feature, max_share, select_features, tally, usable_counts
 from mufacet._fitted import Fitted
-from mufacet._linalg.sparse import SparseMatrix
+from mufacet._linalg.sparse import Entries, SparseMatrix, stack
 
 # Each feature is divided by its standard deviation to this power.
 SCALING_POWER = {"rna": 0.6, "atac": 1.0, "adt": 0.25, "other": 0.5}
 
 
-def panel_share(counts: Counts, weights: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """Give the share of the features' ``weights`` that was measured in each cell."""
+def panel_shares(counts: Counts, weights: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Give the share of the features' ``weights`` that each panel measures."""
     share = counts.panels[:, features] @ weights / max(weights.sum(), 1e-30)
-    return np.where(share > 0, share, 1)[counts.panel]
+    return np.where(share > 0, share, 1)
 
 
 def feature_moments(counts: Counts, values: SparseMatrix, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the mean and mean square of each column of ``values`` over the cells in which it was measured."""
     n_cells = np.maximum(cells_per_feature(counts)[features], 1)
-    return values.column_sums() / n_cells, values.with_values(values.values**2).column_sums() / n_cells
+    return values.column_sums() / n_cells, values.column_squares() / n_cells
 
 
 class Normalizer(Fitted):
@@ -46,62 +48,82 @@ class Normalizer(Fitted):
     def fit_transform(self, counts: Counts) -> SparseMatrix:
         """Learn the features and their scales, and give the normalised values."""
         self.max_share = self._stored(np.array(max_share(counts)))
-        matrix = self.usable(counts)
-        features = select_features(counts, matrix)
-        n_cells = np.maximum(cells_per_feature(counts), 1)
-        self.features = self._stored(features)
-        self.abundance = self._stored(matrix.column_sums() / n_cells)
+        sums, n_cells = tally(counts, float(self.max_share), self.device), np.maximum(cells_per_feature(counts), 1)
+        features = select_features(counts, sums)
+        self.features, self.abundance = self._stored(features), self._stored(sums.totals / n_cells)
         if counts.kind == "adt":
-            self.log_abundance = self._stored(matrix.log1p().column_sums() / n_cells)
-        values = self._stabilized(counts, matrix)
+            self.log_abundance = self._stored(sums.logs / n_cells)
+        values = stack(counts.map_blocks(self._stabilizer(counts), self.device), counts.matrix.nnz)
         mean, square = feature_moments(counts, values, features)
         variance = np.maximum(square - mean**2, 0)
         # The floor keeps a feature seen in a few cells from outweighing the rest.
         variance += 0.1 * np.median(variance) + 1e-12
         scale = variance ** (-SCALING_POWER[counts.kind] / 2)
         self.scale, self.energy = self._stored(scale), self._stored(square * scale**2)
-        return self._scaled(counts, values)
+        scaled = self._scaler(counts)
+        values.update(lambda block, rows: scaled(block, counts.panel[rows]))
+        return values
 
     def transform(self, counts: Counts) -> SparseMatrix:
         """Give the normalised values of the selected features."""
-        return self._scaled(counts, self._stabilized(counts, self.usable(counts)))
+        stabilized, scaled = self._stabilizer(counts), self._scaler(counts)
+
+        def normalized(block: Counts) -> SparseMatrix:
+            values = stabilized(block)
+            return values.with_values(scaled(values, block.panel))
+
+        return stack(counts.map_blocks(normalized, self.device), counts.matrix.nnz)
 
     def usable(self, counts: Counts) -> SparseMatrix:
         """Give the counts of all features, less those that are excluded and with dominant genes capped."""
         return usable_counts(counts, float(self.max_share), self.device)
 
-    def depth(self, counts: Counts, usable: SparseMatrix | None = None) -> np.ndarray:
+    def depth(self, counts: Counts) -> np.ndarray:
         """Give each cell's total :meth:`usable` count, scaled up to all features where some were not measured."""
-        return (usable or self.usable(counts)).row_sums() / panel_share(counts, self.abundance.numpy(force=True))
+        totals = np.concatenate(list(counts.map_blocks(lambda block: self.usable(block).row_sums(), self.device)))
+        return totals / panel_shares(counts, self.abundance.numpy(force=True))[counts.panel]
 
     def _stored(self, array: np.ndarray) -> Tensor:
         dtype = torch.float32 if array.dtype.kind == "f" else torch.long
         return torch.as_tensor(array, dtype=dtype, device=self.device)
 
-    def _stabilized(self, counts: Counts, matrix: SparseMatrix) -> SparseMatrix:
-        features = self.features.numpy(force=True)
-        kept = matrix if len(features) == matrix.shape[1] else matrix.take_columns(features)
-        if counts.normalized:
-            return kept
-        if counts.kind == "atac":
-            return kept.with_values(kept.of_rows((np.maximum(matrix.row_lengths(), 1) ** -0.5).astype(np.float32)))
+    def _stabilizer(self, counts: Counts) -> Callable[[Counts], SparseMatrix]:
+        """Give the function that selects the features of some of these cells and removes depth, into new values."""
+        features, abundance = self.features.numpy(force=True), self.abundance.numpy(force=True)
+        typical_totals = panel_shares(counts, abundance) * float(self.abundance.sum())
         if counts.kind == "adt":
-            # The centred log ratio, moved to the level that the cell would have on the whole panel.
+            # The centred log ratio is moved to the level that the cell would have on the whole panel.
             typical = np.delete(self.log_abundance.numpy(force=True), counts.excluded)
             panels = np.delete(counts.panels, counts.excluded, axis=1)
             n_measured = np.maximum(panels.sum(1), 1)
-            shift = (typical.mean() - panels @ typical / n_measured)[counts.panel]
-            size = np.exp(matrix.log1p().row_sums() / n_measured[counts.panel] + shift)
-        else:
-            size = self.depth(counts, matrix) / float(self.abundance.sum())
-        return kept.with_values(kept.values / kept.of_rows(size.astype(np.float32))).log1p()
+            shifts = typical.mean() - panels @ typical / n_measured
 
-    def _scaled(self, counts: Counts, stabilized: SparseMatrix) -> SparseMatrix:
-        values = stabilized.values * stabilized.of_columns(self.scale.numpy(force=True))
-        if counts.kind in ("rna", "atac"):
-            # Rows of equal length have equal noise, so that no component is spent on a few shallow cells.
-            energy = self.energy.numpy(force=True)
-            wanted = energy.sum() * panel_share(counts, energy, self.features.numpy(force=True))
-            actual = np.maximum(stabilized.with_values(values**2).row_sums(), 1e-30)
-            values *= stabilized.of_rows(np.sqrt(wanted / actual).astype(np.float32))
-        return stabilized.with_values(values)
+        def stabilized(block: Counts) -> SparseMatrix:
+            matrix = self.usable(block)
+            kept = matrix if len(features) == matrix.shape[1] else matrix.take_columns(features)
+            if counts.normalized:
+                return kept.with_values(kept.values * 1)
+            if counts.kind == "atac":
+                return kept.with_values(kept.of_rows((np.maximum(matrix.row_lengths(), 1) ** -0.5).astype(np.float32)))
+            if counts.kind == "adt":
+                size = np.exp(matrix.log1p().row_sums() / n_measured[block.panel] + shifts[block.panel])
+            else:
+                size = matrix.row_sums() / typical_totals[block.panel]
+            return kept.with_values(kept.values / kept.of_rows(size.astype(np.float32))).log1p()
+
+        return stabilized
+
+    def _scaler(self, counts: Counts) -> Callable[[SparseMatrix, np.ndarray], Entries]:
+        """Give the function that scales the stabilised values of some of these cells, given their panels."""
+        scale, energy = self.scale.numpy(force=True), self.energy.numpy(force=True)
+        wanted = energy.sum() * panel_shares(counts, energy, self.features.numpy(force=True))
+
+        def scaled(stabilized: SparseMatrix, panel: np.ndarray) -> Entries:
+            values = stabilized.values * stabilized.of_columns(scale)
+            if counts.kind in ("rna", "atac"):
+                # Rows of equal length have equal noise, so that no component is spent on a few shallow cells.
+                actual = np.maximum(stabilized.with_values(values**2).row_sums(), 1e-30)
+                values *= stabilized.of_rows(np.sqrt(wanted[panel] / actual).astype(np.float32))
+            return values
+
+        return scaled

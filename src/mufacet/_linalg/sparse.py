@@ -1,24 +1,30 @@
 """Sparse matrices that are worked on where they are multiplied.
 
 The mathematics is written once, against :class:`SparseMatrix`. Only the steps that it is made of come twice: on the
-host SciPy and NumPy are several times faster than torch, and on a GPU the entries should never come back to the host.
+host SciPy and numba are several times faster than torch, and on a GPU the entries should never come back to the host.
 """
 
-from functools import cached_property
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from functools import cached_property, reduce
+from itertools import chain, pairwise
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
+from numba import njit
 from scipy.sparse import coo_matrix, csr_matrix
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from mufacet._runtime.devices import HOST, row_blocks, sum_by
+from mufacet._runtime.devices import HOST, sum_by
+from mufacet._runtime.threads import Piece, parallel_map
 
 # One number for each stored entry: a NumPy array or a tensor, for arithmetic with others from the same matrix.
 Entries = Any
 # A GPU gives each bag to one thread, so long rows are summed in pieces of at most this many entries.
 PIECE = 128
+# The host works on blocks of rows with about this many entries: they stay in the cache, and their memory is used again.
+BLOCK_ENTRIES = 2**19
 
 
 def place(matrix: csr_matrix, device: torch.device = HOST) -> "SparseMatrix":
@@ -26,6 +32,36 @@ def place(matrix: csr_matrix, device: torch.device = HOST) -> "SparseMatrix":
     on_host = SparseMatrix(matrix, device)
     # MPS lacks the float64 in which columns are summed.
     return TensorMatrix(*on_host.tensors, matrix.shape[1]) if device.type == "cuda" else on_host
+
+
+def entry_blocks(offsets: np.ndarray, n_blocks: int = 1) -> list[slice]:
+    """Split rows into runs with about as many entries as ``n_blocks`` blocks."""
+    size = n_blocks * BLOCK_ENTRIES
+    bounds = np.unique([0, *np.searchsorted(offsets, np.arange(size, offsets[-1], size)), len(offsets) - 1]).tolist()
+    return [slice(start, stop) for start, stop in pairwise(bounds)] or [slice(0, 0)]
+
+
+def row_view(matrix: csr_matrix, rows: slice) -> csr_matrix:
+    """Give a run of rows that shares the matrix's entries."""
+    offsets = matrix.indptr[rows.start : rows.stop + 1]
+    entries = slice(offsets[0], offsets[-1])
+    return _csr(matrix.data[entries], matrix.indices[entries], offsets - offsets[0], matrix.shape[1])
+
+
+def stack(blocks: Iterator["SparseMatrix"], capacity: int) -> "SparseMatrix":
+    """Join runs of rows as they come, given a bound on their entries, so that they are never all held twice."""
+    first, second = next(blocks), next(blocks, None)
+    if second is None:
+        return first
+    index_type = np.int32 if capacity < 2**31 else np.int64
+    values, columns, lengths, n = np.empty(capacity, np.float32), np.empty(capacity, index_type), [np.zeros(1, int)], 0
+    for block in chain([first, second], blocks):
+        start, n = n, n + len(block.values)
+        values[start:n], columns[start:n] = block.values, block.columns
+        lengths.append(block.row_lengths())
+    # Pages that were never written take no memory.
+    offsets = np.concatenate(lengths).cumsum(dtype=index_type)
+    return SparseMatrix(_csr(values[:n], columns[:n], offsets, first.shape[1]), first.device)
 
 
 class SparseMatrix:
@@ -55,8 +91,19 @@ class SparseMatrix:
         return self._times(dense.contiguous())
 
     def _times(self, dense: Tensor) -> Tensor:
-        offsets, columns, values = self.tensors
-        return _bag_sums(dense, offsets, columns, values)
+        if self.device.type != "cpu" or len(self._parts) == 1:
+            return _bag_sums(dense, *self.tensors)
+        return torch.cat(list(parallel_map(lambda part: _bag_sums(dense, *part.tensors), self._parts)))
+
+    @cached_property
+    def _parts(self) -> list["SparseMatrix"]:
+        """Runs of rows that are worth a thread each in a product."""
+        runs = entry_blocks(self._matrix.indptr, 2)
+        return [SparseMatrix(row_view(self._matrix, rows), self.device) for rows in runs]
+
+    def _over_blocks(self, work: Callable[[csr_matrix], Piece]) -> Iterator[Piece]:
+        runs = entry_blocks(self._matrix.indptr)
+        return parallel_map(lambda rows: work(row_view(self._matrix, rows)), runs)
 
     def dense(self) -> Tensor:
         """Give all entries, on the device."""
@@ -68,23 +115,27 @@ class SparseMatrix:
 
     def column_lengths(self) -> np.ndarray:
         """Count each column's entries."""
-        return torch.bincount(self.tensors[1], minlength=self.shape[1]).numpy(force=True)
+        return reduce(np.add, self._over_blocks(lambda block: _column_counts(block.indices, block.shape[1])))
 
     def row_sums(self) -> np.ndarray:
         """Sum each row."""
-        return self._matrix @ np.ones(self.shape[1], dtype=self.values.dtype)
+        sums, filled = np.zeros(self.shape[0], self.values.dtype), self.row_lengths() > 0
+        sums[filled] = np.add.reduceat(self.values, self._matrix.indptr[:-1][filled])
+        return sums
 
     def column_sums(self) -> np.ndarray:
         """Sum each column in float64."""
-        # In blocks, because bincount widens all that it is given to 16 bytes an entry.
-        blocks = row_blocks(len(self.values), 16)
-        return sum(
-            (np.bincount(self.columns[b], self.values[b], self.shape[1]) for b in blocks), np.zeros(self.shape[1])
+        return reduce(np.add, self._over_blocks(lambda block: _column_sums(block.indices, block.data, block.shape[1])))
+
+    def column_squares(self) -> np.ndarray:
+        """Sum each column's squares in float64."""
+        return reduce(
+            np.add, self._over_blocks(lambda block: _column_sums(block.indices, block.data**2, block.shape[1]))
         )
 
     def sum_of_squares(self) -> float:
         """Sum the entries' squares in float64."""
-        return float((self.values**2).sum(dtype=float))
+        return float(sum(self._over_blocks(lambda block: np.square(block.data).sum(dtype=float))))
 
     def of_rows(self, numbers: np.ndarray) -> Entries:
         """Give each entry the number of its row."""
@@ -92,12 +143,22 @@ class SparseMatrix:
 
     def of_columns(self, numbers: np.ndarray) -> Entries:
         """Give each entry the number of its column."""
-        return numbers[self.columns]
+        return numbers.take(self.columns)
 
     def with_values(self, values: Entries) -> Self:
         """Put new values, as float32, on the same pattern of entries."""
         arrays = values.astype(np.float32, copy=False), self.columns, self._matrix.indptr
-        return type(self)(csr_matrix(arrays, shape=self.shape), self.device)
+        return type(self)(_csr(*arrays, self.shape[1]), self.device)
+
+    def update(self, new_values: Callable[[Self, slice], Entries]) -> None:
+        """Replace the values in place, given a function of a run of rows and their positions. No one may share them."""
+
+        def replace(rows: slice) -> None:
+            block = type(self)(row_view(self._matrix, rows), self.device)
+            block.values[:] = new_values(block, rows)
+
+        for _ in parallel_map(replace, entry_blocks(self._matrix.indptr)):
+            pass
 
     def scaled(self, factor: float) -> Self:
         """Multiply by a number, keeping the transpose if it has been made."""
@@ -116,14 +177,20 @@ class SparseMatrix:
 
     def take_columns(self, columns: np.ndarray) -> Self:
         """Keep some columns, each at most once, in the order given."""
-        return type(self)(self._matrix[:, columns], self.device)
+        places = np.full(self.shape[1], -1, self.columns.dtype)
+        places[columns] = np.arange(len(columns))
+
+        def taken(block: csr_matrix) -> SparseMatrix:
+            arrays = _renumbered(block.data, block.indices, block.indptr, places)
+            return SparseMatrix(_csr(*arrays, len(columns)), self.device)
+
+        return cast(Self, stack(self._over_blocks(taken), len(self.values)))
 
     def where(self, kept: Entries) -> Self:
         """Drop the entries that are not ``kept``."""
-        matrix = self._matrix.copy()
-        matrix.data *= kept
-        matrix.eliminate_zeros()
-        return type(self)(matrix, self.device)
+        entries = np.flatnonzero(kept)
+        offsets = np.searchsorted(entries, self._matrix.indptr).astype(self._matrix.indptr.dtype)
+        return type(self)(_csr(self.values[entries], self.columns[entries], offsets, self.shape[1]), self.device)
 
     def moved(self, rows: Entries, columns: Entries, shape: tuple[int, int]) -> Self:
         """Move each entry to a place of its own. Entries that come to share a row keep their order."""
@@ -162,6 +229,18 @@ class TensorMatrix(SparseMatrix):
 
     def row_sums(self) -> np.ndarray:
         return (self @ self.values.new_ones(self.shape[1], 1)).numpy(force=True).ravel()
+
+    def column_lengths(self) -> np.ndarray:
+        return torch.bincount(self.columns, minlength=self.shape[1]).numpy(force=True)
+
+    def column_squares(self) -> np.ndarray:
+        return self.with_values(self.values**2).column_sums()
+
+    def sum_of_squares(self) -> float:
+        return float(self.values.square().sum(dtype=torch.float64))
+
+    def update(self, new_values: Callable[[Self, slice], Entries]) -> None:
+        self.values[:] = new_values(self, slice(0, self.shape[0]))
 
     def column_sums(self) -> np.ndarray:
         return sum_by(self.columns, self.values.double(), self.shape[1]).numpy(force=True)
@@ -209,6 +288,46 @@ class TensorMatrix(SparseMatrix):
 
     def _range(self, *bounds: Any) -> Tensor:
         return torch.arange(*bounds, dtype=self.offsets.dtype, device=self.device)
+
+
+def _csr(values: np.ndarray, columns: np.ndarray, offsets: np.ndarray, n_columns: int) -> csr_matrix:
+    """Wrap arrays as they are. SciPy's constructor would copy a view of a much larger array."""
+    matrix = csr_matrix((len(offsets) - 1, n_columns), dtype=values.dtype)
+    matrix.data, matrix.indices, matrix.indptr = values, columns, offsets
+    return matrix
+
+
+@njit(nogil=True, cache=True)
+def _column_sums(columns: np.ndarray, values: np.ndarray, n_columns: int) -> np.ndarray:
+    sums = np.zeros(n_columns)
+    for entry in range(len(columns)):
+        sums[np.uint32(columns[entry])] += values[entry]
+    return sums
+
+
+@njit(nogil=True, cache=True)
+def _column_counts(columns: np.ndarray, n_columns: int) -> np.ndarray:
+    counts = np.zeros(n_columns, np.int64)
+    for column in columns:
+        counts[np.uint32(column)] += 1
+    return counts
+
+
+@njit(nogil=True, cache=True)
+def _renumbered(
+    values: np.ndarray, columns: np.ndarray, offsets: np.ndarray, places: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Move each entry to its column's place, and drop those whose place is -1."""
+    new_values, new_columns, new_offsets = np.empty_like(values), np.empty_like(columns), np.zeros_like(offsets)
+    n = 0
+    for row in range(len(offsets) - 1):
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            # Every entry is written and only the kept are counted, which spares a branch that cannot be predicted.
+            place = places[np.uint32(columns[entry])]
+            new_values[np.uint64(n)], new_columns[np.uint64(n)] = values[entry], place
+            n += place >= 0
+        new_offsets[row + 1] = n
+    return new_values[:n], new_columns[:n], new_offsets
 
 
 def _bag_sums(dense: Tensor, offsets: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:

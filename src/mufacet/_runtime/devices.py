@@ -1,10 +1,12 @@
 """Where tensors live, and how much is worked on at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from mufacet._runtime.threads import Piece, one_thread_an_operation, parallel_map
 
 HOST = torch.device("cpu")
 BLOCK_ELEMENTS = 2**22
@@ -49,6 +51,21 @@ def matmul_precision(level: str) -> Iterator[None]:
         torch.set_float32_matmul_precision(overall)
         for backend, setting in zip(backends, by_backend, strict=True):
             backend.fp32_precision = setting
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Set the precision and the threads that all fitting and mapping run with, and restore the user's afterwards."""
+    with matmul_precision("highest"), one_thread_an_operation():
+        yield
+
+
+def map_blocks(
+    work: Callable[[slice], Piece], n_rows: int, row_size: int, device: torch.device = HOST
+) -> Iterator[Piece]:
+    """Work on each of the :func:`row_blocks`: in turn on a GPU, and side by side on the host."""
+    blocks = list(row_blocks(n_rows, row_size, device))
+    return parallel_map(work, blocks) if device.type == "cpu" else map(work, blocks)
 
 
 def free_gpu_memory(device: torch.device) -> int:

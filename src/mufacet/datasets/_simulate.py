@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_matrix, vstack
 
-from mufacet._runtime.prefetch import read_ahead
+from mufacet._runtime.threads import read_ahead
 from mufacet.datasets._counts import CountModel
 
 _CHUNK_CELLS = 10_000

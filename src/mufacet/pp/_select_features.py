@@ -70,8 +70,8 @@ def select_features(
             check_count("n_top", number)
             numbers[dataset.resolve(name)] = number
         for name, counts in dataset.sample(SAMPLE_SIZE, random_state).counts.items():
-            usable = features.usable_counts(counts, features.max_share(counts))
+            sums = features.tally(counts, features.max_share(counts))
             selected = np.zeros(counts.matrix.shape[1], dtype=bool)
-            selected[features.select_features(replace(counts, preferred=None), usable, numbers[name])] = True
+            selected[features.select_features(replace(counts, preferred=None), sums, numbers[name])] = True
             write_by_feature(writer, dataset, name, selected)
         writer.result({"n_top": numbers, "layer": layer, "random_state": random_state})
