@@ -16,7 +16,7 @@ import mufacet as mf
 
 LEVEL = 0.05
 GROUPS = {"covid_cite_liu": "cell_type", "kang_8donors": "cell_type_coarse"}
-# The set, the condition whose cells are kept, and the donors with both conditions, only one and only the other.
+# The set, the condition that single donors keep, and the donors with both, only one and only the other.
 SHUFFLES = {
     "14 against 29": ("covid_cite_liu", None, 0, 14, 29),
     "5 against 30": ("covid_cite_liu", None, 0, 5, 30),
@@ -24,6 +24,7 @@ SHUFFLES = {
     "4 against 4": ("kang_8donors", "ctrl", 0, 4, 4),
     "2 against 2": ("kang_8donors", "ctrl", 0, 2, 2),
     "8 pairs": ("kang_8donors", None, 8, 0, 0),
+    "4 pairs, 2 against 2": ("kang_8donors", "ctrl", 4, 2, 2),
 }
 
 
@@ -34,7 +35,8 @@ def shuffled(obs: pd.DataFrame, kept: str | None, sizes: list[int], rng: np.rand
     sides = [*rng.integers(2, size=n_pairs), *[0] * n_first, *[1] * n_second]
     side = obs["donor"].astype(str).map(dict(zip(donors, sides)))
     side = (side + obs["condition"].cat.codes) % 2 if n_pairs else side
-    return side.map({0: "a", 1: "b"}).where(obs["condition"] == kept if kept else side.notna())
+    is_kept = obs["donor"].isin(donors[:n_pairs]) | (obs["condition"] == kept if kept else True)
+    return side.map({0: "a", 1: "b"}).where(is_kept)
 
 
 def plain_deseq(mdata: MuData, condition: str, groupby: str) -> int:

@@ -168,6 +168,13 @@ def test_exons_span_their_transcript_and_a_transgene_needs_no_gene_record(writte
     assert loci_of(path) == [["A", 0, 90], ["GFP", 0, 50_010]]
 
 
+def test_a_first_record_is_never_taken_for_a_title(written):
+    later = [("chr1", 5, 9, name) for name in "BC"]
+    assert loci_of(written("Genes", ("chr1", "1e+05", "2e+05", "A"), *later))[0] == ["A", 100_000, 200_000]
+    with pytest.raises(ValueError, match="Row 1 of 'start' holds '1,000'"):
+        read_genes(written(("chr1", "1,000", "2,000", "A"), *later))
+
+
 GENEPRED = "NM_1", "chr1", "-", 10, 90, 20, 80, 2, "10,70,", "30,90,"
 EXTENDED = *GENEPRED, 0, "A", "cmpl", "cmpl", "0,1,"
 UCSC_HEADER = "#bin name chrom strand txStart txEnd cdsStart cdsEnd exonCount exonStarts exonEnds score name2 a b c"

@@ -23,6 +23,8 @@ from mufacet._biology.deseq_inference import BatchedInference, WeightedFit, feat
 
 # Fewer overdispersed features than this say too little about one another's dispersion.
 _MIN_SHARING = 20
+# The trend has two coefficients, and PyDESeq2 fits it in a slow loop over the features.
+_TREND_FEATURES = 5000
 
 
 def condition_scores(counts: np.ndarray, sizes: np.ndarray, design: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -62,6 +64,11 @@ def _fitted(counts: np.ndarray, sizes: np.ndarray, design: np.ndarray) -> DeseqD
         model.fit_genewise_dispersions()
         if (model.var["genewise_dispersions"] >= 100 * model.min_disp).sum() < _MIN_SHARING:
             model.var["dispersions"] = model.var["genewise_dispersions"]
+        else:
+            features = model.non_zero_genes
+            model.non_zero_genes = features[:: -(-len(features) // _TREND_FEATURES)]
+            model.fit_dispersion_trend()
+            model.non_zero_genes = features
         model.fit_LFC()
     return model
 

@@ -37,7 +37,9 @@ class WeightedFit:
         terms = design[:, n_blocks:].T[:, :, None]
         self._means = self._blocks.T @ (terms * weights) / self._totals
         self._centered = terms - self._means[:, self._block]
-        inverse = np.linalg.inv(np.einsum("asf,bsf->fab", self._centered * weights, self._centered))
+        products = np.einsum("asf,bsf->fab", self._centered * weights, self._centered)
+        # LAPACK is slow to invert many single numbers.
+        inverse = 1 / products if len(terms) == 1 else np.linalg.inv(products)
         self._spread = np.einsum("fab,bsf->asf", inverse, self._centered)
 
     def influence(self) -> np.ndarray:

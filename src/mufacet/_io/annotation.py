@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,9 @@ _STARTS, _ENDS = ["start", "chromStart", "txStart"], ["end", "chromEnd", "txEnd"
 # Cell Ranger, Signac, ChIPseeker and HOMER list peaks, each with its nearest gene.
 _OF_PEAKS = ["peak_type", "distance", "distance_to_tss", "peak", "peak_id", "query_region"]
 _STRANDS = {"+": False, "1": False, "+1": False, ".": False, "*": False, "-": True, "-1": True}
+_COMMENTS = "#", "track ", "browser "
+# R writes 100000 as 1e+05.
+_NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d+)?")
 # Formats with no header, by their fields (n a number, s a strand, t other text), with the names of their columns.
 _GTF = ".[ts].nn.s.."
 _TRANSCRIPT = "name chrom strand txStart txEnd"
@@ -80,33 +84,40 @@ def read_genes(annotation: Table) -> pd.DataFrame:
             "reverse": reverse,
         }
     )
+    if loci.dropna().empty:
+        raise ValueError("The annotation has no row with both a chromosome and a gene. Use a gene annotation.")
     return loci.dropna().reset_index(drop=True)
 
 
 def _read_file(file: File) -> pd.DataFrame:
     lines = first_lines(file)
-    shapes = {number: _shape(line) for number, line in lines.items() if not line.startswith("#")}
-    for number, shape in shapes.items():
-        if re.match(_GTF, shape):
-            return read_gtf(file, separator(lines[number]), number)
-    text, values = [*_NAMES, *_IDS, *_CHROMOSOMES], [*_STARTS, *_ENDS, "strand", *_OF_PEAKS]
-    names = fields_of(lines.get(find_header(lines, [*text, *values]), ""))
-    if {*map(simplified, names)} & {*map(simplified, [*_STARTS, *_OF_PEAKS])}:
-        return read_table(file, text=text, values=values, only=True)
-    for number, shape in shapes.items():
-        for pattern, columns in _LAYOUTS.items():
-            if re.match(pattern, shape):
-                return _read_headless(file, number, separator(lines[number]), columns.split()[: len(shape)])
-    number = next(iter(shapes), 0)
-    raise ValueError(
-        f"Line {number} of {Path(file).name}, {lines.get(number, '').strip()[:80]!r}, is not GTF (9 fields separated "
-        "by tabs), BED (chromosome, start, end, gene name and optionally score and strand), one of UCSC's gene "
-        "tables, or a header that names a chromosome, start, end and gene."
-    )
+    rows = {number: fields_of(line) for number, line in lines.items() if not line.startswith(_COMMENTS)}
+    layouts = {number: layout for number, fields in rows.items() if (layout := _layout_of(fields))}
+    layout = mode(layouts.values()) if layouts else None
+    if layout != _GTF:
+        text, values = [*_NAMES, *_IDS, *_CHROMOSOMES], [*_STARTS, *_ENDS, "strand", *_OF_PEAKS]
+        names = fields_of(lines.get(find_header(lines, [*text, *values]), ""))
+        if {*map(simplified, names)} & {*map(simplified, [*_STARTS, *_OF_PEAKS])}:
+            return read_table(file, text=text, values=values, only=True)
+    if layout is None:
+        shown = next((lines[number].strip()[:80] for number in rows), "")
+        raise ValueError(
+            f"{Path(file).name}, which begins {shown!r}, is not GTF (9 fields separated by tabs), BED (chromosome, "
+            "start, end, gene name and optionally score and strand), one of UCSC's gene tables, or a table whose "
+            "header names a chromosome, start, end and gene."
+        )
+    typical = next(number for number in layouts if layouts[number] == layout)
+    sep = separator(lines[typical])
+    # A title may come first, but a line with several fields is a record, even if a faulty one.
+    first = next(n for n in rows if n == typical or sum(map(bool, fields_of(lines[n], sep))) > 3)
+    if layout == _GTF:
+        return read_gtf(file, sep, first)
+    return _read_headless(file, first, sep, _LAYOUTS[layout].split()[: len(rows[typical])])
 
 
-def _shape(line: str) -> str:
-    return "".join("n" if x.isdigit() else "s" if x in ("+", "-", ".", "?") else "t" for x in fields_of(line))
+def _layout_of(fields: list[str]) -> str | None:
+    shape = "".join("n" if _NUMBER.fullmatch(x) else "s" if x in ("+", "-", ".", "?") else "t" for x in fields)
+    return next((layout for layout in (_GTF, *_LAYOUTS) if re.match(layout, shape)), None)
 
 
 def _read_headless(file: File, first_line: int, sep: str, columns: list[str]) -> pd.DataFrame:
@@ -114,6 +125,6 @@ def _read_headless(file: File, first_line: int, sep: str, columns: list[str]) ->
         rows = {
             number: fields_of(line, sep)[: len(columns)]
             for number, line in enumerate(text, start=1)
-            if number >= first_line and not line.startswith(("#", "track ", "browser ")) and not is_blank(line)
+            if number >= first_line and not line.startswith(_COMMENTS) and not is_blank(line)
         }
     return pd.DataFrame(rows.values(), list(rows), columns)

@@ -147,9 +147,9 @@ def _joined(
     if samples is candidates[-1]:
         gene_names = _name_columns(table, [[name] for name in _GENES])
         labels = max(gene_names, key=lambda each: len(set(find(each)) - {-1}))
-        wanted = find(labels) >= 0
+        found = np.flatnonzero(find(labels) >= 0)
         # With no gene found, the first few go into the error.
-        wanted = np.flatnonzero(wanted) if wanted.any() else np.arange(len(table))[:8]
+        wanted = found if len(found) else np.arange(len(table))[:8]
         table = table.iloc[wanted].set_axis(labels.iloc[wanted]).T
     values = _gene_columns(table.iloc[pairs["sample"]], genes, find)
     return pairs["row"].to_numpy(), samples.iloc[pairs["sample"]], values

@@ -52,10 +52,15 @@ def read_edges(
         info = read_table(aliases, text=chain(*_ALIASES), only=True)
         gene_of = dict(zip(*(names_of(column(info, usual)) for usual in _ALIASES)))
         partners = [names.map(gene_of).fillna(names) for names in partners]
-    own, other = [names.fillna("").to_numpy() for names in _pair(edges, _ORGANISMS)] or ("", "")
+    # A column of numbers with a gap is read as 9606.0.
+    organisms = [names.fillna("").str.removesuffix(".0").to_numpy() for names in _pair(edges, _ORGANISMS)]
+    own, other = organisms or ("", "")
     found = pd.DataFrame({"a": partners[0].to_numpy(), "b": partners[1].to_numpy(), "organism": own})
     # A virus's protein may share its name with a gene of the host, as HIV's tat does.
-    return found[_trusted(edges, min_score) & (own == other)]
+    found = found[_trusted(edges, min_score) & (own == other)]
+    if found.empty:
+        raise ValueError(f"None of the table's {len(edges):,} rows is a physical interaction within one organism.")
+    return found
 
 
 def _pair(edges: pd.DataFrame, usual: list[tuple[str, str]]) -> list[pd.Series]:

@@ -220,7 +220,7 @@ def numbers(values: pd.Series) -> np.ndarray:
 def names_of(values: pd.Series | pd.Index) -> pd.Series:
     """Return names as text, with NaN only where there is none: "NA", "nan" and "null" name genes and patients."""
     codes, distinct = pd.factorize(values)
-    names = np.array([*(str(name).strip() or np.nan for name in distinct), np.nan], dtype=object)
+    names = np.array([*(" ".join(str(name).split()) or np.nan for name in distinct), np.nan], dtype=object)
     return pd.Series(names[codes], getattr(values, "index", None), dtype=object, name=values.name)
 
 
