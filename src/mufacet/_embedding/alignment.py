@@ -43,6 +43,14 @@ class Alignment(Fitted):
         """What is in doubt about each covariate and level that was aligned."""
         return {(covariate, level): Doubt(doubt) for covariate, level, doubt in self.owners.tolist()}
 
+    def is_held(self, groups: Tensor) -> Tensor:
+        """Mark the cells of the levels that were left in place."""
+        held = groups.new_zeros(len(groups), dtype=torch.bool)
+        for (covariate, level), doubt in self.levels.items():
+            if doubt == Doubt.HELD:
+                held |= groups[:, covariate] == level
+        return held
+
     def fit_transform(self, points: Tensor, known: Tensor, blocks: Tensor, groups: Tensor, seed: int) -> Tensor:
         """Learn the moves of ``groups`` (cells by covariates), and give the aligned points."""
         self.blocks = blocks

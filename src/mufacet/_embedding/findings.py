@@ -46,3 +46,9 @@ def warn_of_batches(findings: pd.DataFrame) -> None:
     for (column, modality, finding), rows in findings.groupby(["column", "modality", "finding"], sort=False):
         message = _MESSAGES[finding].format(column=column, modality=modality, levels=listing(rows["level"]))
         warnings.warn(message, stacklevel=3)
+
+
+def warn_of_query(findings: pd.DataFrame, seen: Mapping[str, Sequence[str]]) -> None:
+    """Warn of a query's unseen batches. That it is of another study is no news, and its cells get a novelty score."""
+    is_new = [level not in seen[column] for column, level in zip(findings["column"], findings["level"], strict=True)]
+    warn_of_batches(findings[(findings["finding"] != _FINDINGS[Doubt.BENT]) & pd.Series(is_new, dtype=bool)])

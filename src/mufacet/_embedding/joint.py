@@ -21,7 +21,6 @@ from mufacet._embedding.batch_correction import BatchCorrection
 from mufacet._embedding.cell_weights import CellWeights, Measurement, as_weights
 from mufacet._embedding.filling import choose_donors, fill
 from mufacet._embedding.pca import PCA
-from mufacet._embedding.registration import Doubt
 from mufacet._embedding.sample_quality import SampleQuality
 from mufacet._fitted import Fitted
 from mufacet._linalg.sparse import SparseMatrix
@@ -178,10 +177,7 @@ class JointSpace(Fitted):
         known = usable.measured.float() @ self._blocks.T
         copy.alignment = self.alignment.adapted(raw * known, known, groups, n_seen)
         filled, _ = self._fill(copy.alignment.transform(raw * known, known, groups), usable)
-        free = torch.ones_like(groups[:, 0], dtype=torch.bool)
-        for (covariate, level), doubt in copy.alignment.levels.items():
-            if doubt == Doubt.HELD:
-                free &= groups[:, covariate] != level
+        free = ~copy.alignment.is_held(groups)
         copy.correction = self.correction.adapted(filled[free], groups[free], cells.n_levels, covariates[free])
         return copy
 

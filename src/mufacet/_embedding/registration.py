@@ -29,6 +29,8 @@ FEW_CELLS = 10
 N_SINKHORN_STEPS = 20
 # A move that is longer than the noise could take cells to another type.
 FAR = 1.0
+# A narrow batch is not moved onto a type unless it shows this share of what marks the type.
+MIN_SHOWN = 0.4
 
 
 class Doubt(IntEnum):
@@ -79,11 +81,12 @@ class Registration:
         for flexibility in FLEXIBILITY:
             matches, mismatch = self._match(self.centers - moves)
             if not flexibility:
+                misfit = self._over_partners(mismatch)
                 bending = self._over_partners((mismatch - 0.9 * CHANCE) * self.alike)
             moves = self._moves(matches / self._by_mode(mismatch), flexibility * bending)
         moves += self._responses(moves)
         held = self._hold(moves)
-        doubts = torch.where(held, Doubt.HELD, self._doubts(moves, bending))
+        doubts = torch.where(held, Doubt.HELD, self._doubts(moves, misfit, bending))
         return list(moves.split(self.counts)), doubts
 
     def _match(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,26 +156,29 @@ class Registration:
             narrow[-1], broad[:-1], broad[-1] = False, False, True
         if not broad.any():
             return held
-        spread = self._spread(broad.double())
         usual = torch.cdist(shifts[broad], shifts[broad]).max() ** 2 if broad.sum() > 1 else torch.inf
+        positions = self.means - shifts
+        middle = positions[broad].sum(0) / self.has[broad].sum(0).clamp_min(1)
         for batch in torch.nonzero(narrow)[:, 0].tolist():
             steps = (shifts[batch] - shifts[broad]) * self.has[batch]
-            step = steps[steps.square().sum(1).argmin()][None]
-            length, along_types = step.square().sum(), (step - beyond_composition(step, spread)).square().sum()
-            # A batch effect is like those of the other batches, and does not run along the axes that part their types.
-            if length > FAR and (length > 4 * usual or along_types > spread.trace() / 3):
+            step = steps[steps.square().sum(1).argmin()]
+            # What sets the matched type apart from the average one, and how much of that the batch shows unmoved.
+            marks = (positions[batch] - middle) * self.has[batch]
+            length, shown = step.square().sum(), (marks + step) @ marks / marks.square().sum().clamp_min(1e-12)
+            if length > FAR and (length > 4 * usual or shown < MIN_SHOWN):
                 moves[self.batch == batch], held[batch] = shifts[batch] - step, True
         return held
 
-    def _doubts(self, moves: Tensor, bending: Tensor) -> Tensor:
+    def _doubts(self, moves: Tensor, misfit: Tensor, bending: Tensor) -> Tensor:
         shifts, breadth, weights = self._batch_means(moves), self.breadth.diagonal(), self.pairs * self.n_cells
         others = weights @ shifts / weights.sum(1, keepdim=True).clamp_min(1)
         travel = ((shifts - others) * self.has).square().sum(1)
         widest = (self.breadth.T * self.pairs).amax(1)
         # A match is confirmed by the likeness of two arrangements of types, and a narrow batch has none to show.
-        limit = torch.where(breadth < BREADTH[1] * widest, widest / 3, 3 * breadth).clamp_min(FAR)
+        is_narrow, is_unlike = breadth < BREADTH[1] * widest, misfit > breadth / 4
+        limit = torch.where(is_narrow, widest / 3, torch.where(is_unlike, 3 * breadth, torch.inf))
         doubts = torch.where(bending > (breadth / 4).clamp_min(FAR), Doubt.BENT, Doubt.NONE)
-        return torch.where(travel > limit, Doubt.UNCONFIRMED, doubts)
+        return torch.where(travel > limit.clamp_min(FAR), Doubt.UNCONFIRMED, doubts)
 
     def _distances(self, positions: Tensor) -> Tensor:
         values = positions * self.known

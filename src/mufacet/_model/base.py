@@ -20,6 +20,7 @@ from mufacet._data.lookup import Data, as_list, find_obs_column, obs_column
 from mufacet._data.reading import locate, read_dataset, read_query
 from mufacet._data.schema import Schema
 from mufacet._data.sources import Modalities
+from mufacet._embedding.findings import warn_of_query
 from mufacet._embedding.joint import JointSpace
 from mufacet._io.model_folder import ModelFolder
 from mufacet._model.estimates import Batches, Estimator, batch_codes, check_estimates, estimate_table, table_columns
@@ -379,7 +380,10 @@ class MultiomeModel(ManagerlessModel):
         """Embed and cluster what :meth:`read` gave. The model's own cells, unchanged, always get the same result."""
         self._require_trained()
         if self._dataset is None or not (dataset is self._dataset or dataset.has_same_cells(self._dataset)):
-            return self.query(dataset).project(chunk_size)
+            projection = self.query(dataset).project(chunk_size)
+            if projection.findings is not None:
+                warn_of_query(projection.findings, self.schema.design.levels)
+            return projection
         if self._projection is None:
             self._projection = replace(self.query(self._dataset).project(chunk_size), query=None)
         return replace(self._projection, dataset=dataset)

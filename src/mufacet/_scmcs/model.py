@@ -234,7 +234,7 @@ class SCMCS(MultiomeModel):
         seed = self.init_params_["random_state"]
         scores = joint.fit_scores(cells, seed)
         placed = joint.fit_placement(scores, cells, seed, settings["modality_weights"])
-        warn_of_batches(batch_findings(joint, self.dataset.schema.design.levels))
+        warn_of_batches(batch_findings(joint, self.dataset.levels))
         module = SCMCSModule(self.dataset.kinds, joint.widths, settings).to(device)
         module.joint = joint
         module.fusion.start_from(placed.points)
@@ -271,8 +271,7 @@ class SCMCS(MultiomeModel):
 
     def _clustered(self, dataset: Dataset, joint: JointSpace, embedding: np.ndarray, weights: np.ndarray) -> Projection:
         leaves, clusters, confidence = self.module.clusters.assign(torch.from_numpy(embedding))
-        levels = dataset.schema.design.levels
-        findings = batch_findings(joint, levels) if levels else None
+        findings = batch_findings(joint, dataset.levels)
         return Projection(
             dataset, embedding, clusters, confidence, self.n_clusters, leaves=leaves, weights=weights, findings=findings
         )
