@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import adjusted_rand_score as ari
+from sklearn.metrics import homogeneity_score
 
 import mufacet as mf
 
@@ -41,14 +42,16 @@ def test_the_planted_facets_come_back_in_order_of_strength(plant, levels, distan
     cells = plant(levels, distances, seed=seed)
     mf.tl.alternative_clusterings(cells, random_state=seed)
     assert matches(cells, *"abc"[: len(levels)]) > 0.95
-    assert ("no evidence of a second" in cells.uns["facet"]["summary"]) == (len(levels) == 1)
+    assert "It would miss an effect that is weak" in cells.uns["facet"]["summary"]
 
 
 def test_a_continuum_is_not_a_facet_and_forcing_one_warns(plant):
     cells = plant((3,), (10,))
     cells.obsm["X_scmcs"] = np.c_[cells.obsm["X_scmcs"], np.random.default_rng(0).normal(0, 4, cells.n_obs)]
     mf.tl.alternative_clusterings(cells)
-    assert matches(cells, "a") > 0.97
+    # The tree may cut one type's gradient, at the rate of its own test, but no facet runs across the types.
+    assert list(cells.uns["facet"]["evidence"].index) == ["facet_1"]
+    assert homogeneity_score(cells.obs["a"], cells.obs["facet_1"]) > 0.99
     with pytest.warns(UserWarning, match="facet_2 has no clear gap"):
         mf.tl.alternative_clusterings(cells, n_clusters=[3, 2])
 
@@ -135,15 +138,78 @@ def test_the_numbers_asked_for_are_met_on_tiny_and_degenerate_data(seed):
     assert np.isfinite(cells.obsm["X_facet_2"]).all()
 
 
+def sequenced(cells, shallow):
+    """Give the cells counts at two depths, and an embedding that follows each cell's own depth."""
+    rng = np.random.default_rng(0)
+    depth = np.where(shallow, 0, 2) + rng.normal(0, 0.3, cells.n_obs)
+    counts = rng.poisson(np.exp(depth)[:, None], (cells.n_obs, 200)).astype(np.float32)
+    points = np.c_[cells.obsm["X_scmcs"], 5 * depth + rng.normal(size=cells.n_obs)]
+    return ad.AnnData(counts, obs=cells.obs, obsm={"X_scmcs": points})
+
+
 def test_a_split_by_depth_is_not_offered(plant):
-    cells = plant((3, 2, 2), (10, 10, 6))
-    rates = np.where(cells.obs["b"] == "1", 3, 0.5)[:, None]
-    counts = np.random.default_rng(0).poisson(rates, (cells.n_obs, 50)).astype(np.float32)
-    cells = ad.AnnData(counts, obs=cells.obs, obsm=cells.obsm)
+    cells = plant((3, 2, 2), (10, 0, 6))
+    cells = sequenced(cells, cells.obs["b"] == "1")
     for numbers in (None, [3, 2]):
         mf.tl.alternative_clusterings(cells, n_clusters=numbers)
         assert matches(cells, "a", "c") > 0.95
         assert "follows sequencing depth" in cells.uns["facet"]["summary"]
+        assert cells.uns["facet"]["set_aside"]["reason"].tolist() == ["depth"]
+
+
+def test_a_condition_that_was_sequenced_less_deeply_is_offered(plant):
+    cells = plant((3, 2), (20, 10))
+    cells = sequenced(cells, cells.obs["b"] == "1")
+    with pytest.warns(UserWarning, match="facet_2 goes with sequencing depth"):
+        mf.tl.alternative_clusterings(cells)
+    assert matches(cells, "a", "b") > 0.97
+
+
+def test_a_split_of_only_some_types_is_a_branch_of_the_main_facet(plant):
+    cells = plant((4, 2), (10, 0), n_cells=1200)
+    divided = cells.obs["a"].isin(["0", "1"]).to_numpy()
+    side = np.where(divided, cells.obs["b"].cat.codes - 0.5, 0)
+    cells.obsm["X_scmcs"] = np.c_[cells.obsm["X_scmcs"], 8 * side + np.random.default_rng(0).normal(size=1200)]
+    cells.obs["fine"] = cells.obs["a"].astype(str) + side.astype(str)
+    mf.tl.alternative_clusterings(cells)
+    assert matches(cells, "fine") > 0.97
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_strong_shift_that_differs_between_types_is_found(plant, seed):
+    cells = plant((4, 2), (12, 9), n_dimensions=20, seed=seed)
+    own = np.eye(4)[cells.obs["a"].cat.codes] * (cells.obs["b"].cat.codes.to_numpy()[:, None] - 0.5)
+    cells.obsm["X_scmcs"] = np.c_[cells.obsm["X_scmcs"], 9 * own + np.random.default_rng(seed).normal(size=(700, 4))]
+    mf.tl.alternative_clusterings(cells, random_state=seed)
+    assert matches(cells, "a", "b") > 0.97
+
+
+def test_a_facet_of_many_levels_is_one_facet(plant):
+    cells = plant((6, 7), (11, 8), n_cells=2500, n_dimensions=16)
+    mf.tl.alternative_clusterings(cells)
+    assert matches(cells, "a", "b") > 0.97
+
+
+def test_a_response_that_two_donors_show_clearly_is_carried_to_the_others(plant):
+    cells = plant((3, 2, 5), (10, 2.5, 0), n_cells=2000)
+    clear = cells.obs["c"].isin(["3", "4"]).to_numpy()
+    treated = cells.obs["b"].cat.codes.to_numpy()[:, None] - 0.5
+    own = np.eye(5)[cells.obs["c"].cat.codes][:, 3:] * treated
+    cells.obsm["X_scmcs"] = np.c_[cells.obsm["X_scmcs"], 5 * own + np.random.default_rng(0).normal(size=(2000, 2))]
+    cells.uns["scmcs"] = {"params": {"batch_key": "c"}}
+    mf.tl.alternative_clusterings(cells)
+    assert matches(cells[clear], "a", "b") > 0.9
+    assert matches(cells[~clear], "a", "b") > 0.45
+
+
+def test_barcodes_that_are_no_cell_get_no_label(plant):
+    cells = plant()
+    empty = np.arange(cells.n_obs) % 5 == 0
+    cells.obsm["X_scmcs"][empty] = 0
+    mf.tl.alternative_clusterings(cells)
+    np.testing.assert_array_equal(cells.obs["facet_2"].isna(), empty)
+    assert not cells.obsm["X_facet_2"][empty].any()
+    assert matches(cells[~empty], "a", "b") > 0.97
 
 
 def test_from_counts_a_state_in_atac_alone_is_found_and_saved(tmp_path):

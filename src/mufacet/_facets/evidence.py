@@ -1,168 +1,143 @@
-"""What speaks for a facet: its strength, its consistency across the others, and the gaps between its clusters."""
+"""The one test for a real facet: two levels have a gap between them, and hold the same kinds of cell.
 
-from dataclasses import dataclass
+References
+----------
+Buneman (1974), A note on the metric properties of trees: the four-point condition.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.stats import binom
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from mufacet._facets.mixture import Mixture, fit_mixture, labels_of, marginal
+from mufacet._facets.sample import FEW_CELLS, Sample, level_means, n_levels
+from mufacet._facets.splits import Discriminant
+from mufacet._linalg.kmeans import group_means
 
-_MIN_DEPTH = 0.4
+# Gaussians that are four standard deviations apart have a gap of 0.65; at three it is 0.35.
+MIN_GAP = 0.4
 MAX_PVALUE = 1e-4
-_DEPTH_BINS = 8
-_WINDOW = 0.15
-_VALLEYS = (0.35, 0.5, 0.65)
+N_FOLDS = 4
+# Cells are counted in windows of this half-width: at the means of the sides, 0 and 1, and at three places between.
+WINDOW = 0.15
+# Single samples of blood reach 0.24, and a study of cells joined to one of nuclei has 0.31.
+MIN_CONSISTENCY = 0.28
+# Consistency is that of this share of the cells, the worst, so that a split of only some types fails.
+WORST_SHARE = 0.2
+# A type may be this many times rarer on one side. Beyond that, a few doublets could stand in for it.
+MAX_IMBALANCE = 4
 
 
-def shared_shifts(mixture: Mixture, axis: int) -> Tensor:
-    """Give, for each start and level of ``axis``, the shift averaged over the clusters of the other axes."""
-    counts, means = mixture.table(axis)
-    return (counts[..., None] * _within_rows(counts, means)).sum(1) / counts.sum(1)[..., None]
+class Gap(NamedTuple):
+    """Held-out cells counted between two sides, and in an equal window at the thinner of the two."""
 
-
-def strength(mixture: Mixture, axis: int) -> Tensor:
-    """Give each start's variance that is explained by the shared shifts of ``axis``."""
-    levels = mixture.table(axis)[0].sum(1)
-    return (levels * shared_shifts(mixture, axis).square().sum(-1)).sum(1) / levels.sum(1)
-
-
-def independence(mixture: Mixture, axis: int) -> Tensor:
-    """Give the share of a facet's entropy that is left once the other axes are known."""
-    counts, _ = mixture.table(axis)
-    return _entropy(counts.flatten(1)).sub(_entropy(counts.sum(2))) / _entropy(counts.sum(1)).clamp_min(1e-6)
-
-
-def consistency(mixture: Mixture, axis: int) -> Tensor:
-    """Measure, from about 0 to 1, how far the means form a grid of parallel shifts.
-
-    It is the lower of two cosines: between a facet's shift in one cluster of the other axes and its shift in the
-    rest, and between the layout of those clusters at one level of the facet and their layout at the rest.
-    """
-    counts, means = mixture.table(axis, observed=True)
-    return torch.minimum(_agreement(counts, means), _agreement(counts.mT, means.transpose(1, 2)))
-
-
-def crossing_score(mixture: Mixture, axis: int) -> Tensor:
-    """Give consistency times independence: 1 for a facet that splits every other cluster alike."""
-    return (independence(mixture, axis) * consistency(mixture, axis)).clamp_min(0)
-
-
-def certainty(mixture: Mixture, probabilities: Tensor, axis: int) -> Tensor:
-    """Give the share of a facet's entropy that is removed by seeing the cell."""
-    levels = marginal(probabilities, axis)
-    return 1 - _entropy(levels.mT).mean(1) / _entropy(mixture.table(axis)[0].sum(1)).clamp_min(1e-6)
-
-
-def depth_share(labels: Tensor, strata: Tensor, depths: Tensor) -> float:
-    """Give the share of a facet's entropy, within ``strata``, that the most telling column of ``depths`` removes."""
-    quantiles = torch.linspace(0, 1, _DEPTH_BINS + 1, device=depths.device)[1:-1]
-    k = int(labels.max()) + 1
-
-    def entropy_within(groups: Tensor) -> float:
-        counts = torch.bincount(groups * k + labels, minlength=(int(groups.max()) + 1) * k).view(-1, k) + 1e-6
-        # Miller and Madow's correction, or many small groups would seem to tell a great deal.
-        bias = ((counts > 0.5).sum(1) - 1).clamp_min(0).sum() / 2
-        return float(counts.sum(1) @ _entropy(counts) + bias) + 1
-
-    bins = [torch.bucketize(depth, depth.quantile(quantiles)) for depth in depths.T.contiguous()]
-    total = entropy_within(strata)
-    return 1 - min([total, *(entropy_within(strata * _DEPTH_BINS + codes) for codes in bins)]) / total
-
-
-@dataclass(frozen=True)
-class Gap:
-    """Held-out cells counted midway between two clusters, and in an equal window at the thinner of the two."""
-
-    between: float
-    peak: float
-    clusters: tuple[int, int] = (0, 1)
+    between: int
+    peak: int
 
     @property
     def depth(self) -> float:
-        """1 where nothing lies between the clusters; at most 0, but for chance, where they are one hump."""
+        """1 where nothing lies between the sides; at most 0, but for chance, where they are one hump."""
         return 1 - (self.between + 1) / (self.peak + 1)
 
     @property
     def pvalue(self) -> float:
-        """The chance of so deep a gap in any distribution with one peak."""
-        return min(1.0, len(_VALLEYS) * float(binom.cdf(round(self.between), round(self.between + self.peak), 0.5)))
+        """The chance of so deep a gap, at the best of three places, in any distribution with one peak."""
+        return min(1.0, 3 * float(binom.cdf(self.between, self.between + self.peak, 0.5)))
 
     @property
     def is_real(self) -> bool:
         """Whether the gap is both deep and beyond chance."""
-        return self.depth >= _MIN_DEPTH and self.pvalue <= MAX_PVALUE
+        return self.depth >= MIN_GAP and self.pvalue <= MAX_PVALUE
 
 
-def refit_on_halves(
-    points: Tensor, probabilities: Tensor, n_splits: int, seed: int, allowed: Tensor | None = None
-) -> tuple[Mixture, Tensor, Tensor]:
-    """Refit on disjoint halves of the cells; starts ``2i`` and ``2i + 1`` share none. Also give who was included."""
-    draws = torch.rand(n_splits, len(points), generator=torch.Generator().manual_seed(seed)).to(points.device) < 0.5
-    included = torch.stack([draws, ~draws], 1).flatten(0, 1)
-    starts = probabilities.expand(2 * n_splits, *probabilities.shape[1:])
-    return *fit_mixture(points, starts, n_iter=15, included=included, allowed=allowed), included
+def held_out_positions(cells: Sample, splits: Tensor) -> Tensor:
+    """Place every cell on a line that was learned without it, with the sides' means at 0 and 1; splits by cells."""
+    model = Discriminant(cells.points, cells.batches)
+    folds = (torch.arange(len(cells)) % N_FOLDS != torch.arange(N_FOLDS)[:, None]).float()
+    learns, sides = folds.repeat(len(splits), 1), (2.0 * splits - 1).repeat_interleave(N_FOLDS, 0)
+    # The split has seen every cell, and a few steps without some let it forget them.
+    for _ in range(N_FOLDS):
+        odds = model.log_odds(sides, learns)
+        sides = odds.tanh()
+    positions, split = torch.empty_like(odds), splits.repeat_interleave(N_FOLDS, 0)
+    # Each fold has a scale of its own, and so has each donor, whose sides are farther apart if they respond more.
+    for rows in [slice(None), *(rows for rows, _ in model.batches)]:
+        own, upper = odds[:, rows], split[:, rows]
+        low, high = ((own * side).sum(1, keepdim=True) / side.sum(1, keepdim=True) for side in (1 - upper, upper))
+        positions[:, rows] = ((own - low) / (high - low)).where(high > low, upper)
+    return (positions * (1 - learns)).view(len(splits), N_FOLDS, len(cells)).sum(1)
 
 
-def gaps(points: Tensor, mixture: Mixture, probabilities: Tensor, counted: Tensor, axis: int) -> list[Gap]:
-    """Count the gaps along the shortest tree that joins the clusters; ``counted`` marks each start's cells."""
-    counts, means = mixture.table(axis)
-    shifts = shared_shifts(mixture, axis)
-    white = shifts[0] @ torch.linalg.cholesky(mixture.precision[0])
-    tree = minimum_spanning_tree(torch.cdist(white, white).add(1).triu(1).numpy(force=True))
-    pairs = list(zip(*(ends.tolist() for ends in tree.nonzero()), strict=True))
-    windows = points.new_tensor([0, 1, *_VALLEYS])
-    found = points.new_zeros(len(pairs), len(windows))
-    levels = labels_of(probabilities, axis)
-    for start, cells in enumerate(counted):
-        for number, (first, second) in enumerate(pairs):
-            position = _positions(
-                points[cells & ((levels[start] == first) | (levels[start] == second))],
-                counts[start][:, [first, second]],
-                means[start][:, [first, second]],
-                shifts[start, second] - shifts[start, first],
-                mixture.precision[start],
-            )
-            found[number] += ((position[:, None] - windows).abs() < _WINDOW).sum(0)
-    return [Gap(min(row[2:]), min(row[:2]), pair) for row, pair in zip(found.tolist(), pairs, strict=True)]
+def count_gaps(positions: Tensor, groups: Tensor) -> list[Gap]:
+    """Count the gap in each group of cells."""
+    inside = (positions[:, None] - torch.tensor([0, 1, 0.5 - WINDOW, 0.5, 0.5 + WINDOW])).abs() < WINDOW
+    counts = torch.zeros(n_levels(groups), 5, dtype=torch.long).index_add_(0, groups, inside.long())
+    return [Gap(min(row[2:]), min(row[:2])) for row in counts.tolist()]
 
 
-def held_out_gaps(points: Tensor, probabilities: Tensor, axis: int, seed: int) -> list[Gap]:
-    """Count gaps with every cell placed by a mixture that was refitted without it."""
-    halves, placed, included = refit_on_halves(points, probabilities, 1, seed)
-    return gaps(points, halves, placed, ~included, axis)
+def pooled_gap(positions: Tensor, batches: Tensor) -> tuple[Gap, Tensor]:
+    """Give the gap and the cells that show it: all of them, or else those of two or more donors who each do."""
+    rows = torch.ones(len(positions), dtype=torch.bool)
+    (gap,) = count_gaps(positions, 0 * batches)
+    clear = torch.tensor([own.is_real for own in count_gaps(positions, batches)])
+    if not gap.is_real and clear.sum() > 1:
+        rows = clear[batches]
+        (gap,) = count_gaps(positions[rows], 0 * batches[rows])
+    return gap, rows
 
 
-def _positions(points: Tensor, counts: Tensor, means: Tensor, shift: Tensor, precision: Tensor) -> Tensor:
-    """Place cells along a shift, with 0 and 1 at the two means of their own row of a table."""
-    distance = (shift @ precision @ shift).sqrt().clamp_min(1e-6)
-    direction = precision @ shift / distance
-    along, ends = points @ direction, means @ direction
-    # The row is chosen blind to this direction. Otherwise rows that slice a continuum would put every cell at an end.
-    slopes = means @ precision - ends[..., None] * direction
-    logits = slopes @ points.T + (counts.log() - (slopes * means).sum(-1) / 2)[..., None]
-    row = logits.amax(1).max(0).indices
-    # Each row has its own scale, as a response is larger in some cell types than in others.
-    lengths = torch.maximum(ends[:, 1] - ends[:, 0], distance / 2)
-    return (along - ends.mean(1)[row]) / lengths[row] + 0.5
+def split_gap(cells: Sample, split: Tensor) -> Gap:
+    """Give the held-out gap of one split."""
+    return pooled_gap(held_out_positions(cells, split[None])[0], cells.batches)[0]
 
 
-def _entropy(counts: Tensor) -> Tensor:
-    return torch.special.entr(counts / counts.sum(-1, keepdim=True)).sum(-1)
+def at_equal_depth(cells: Sample, split: Tensor) -> Sample:
+    """Take out what depth does to cells of one kind and side, which leaves a condition and removes a mere depth."""
+    depths = cells.depths - cells.depths.mean(0)
+    # The effect is curved: the shallowest cells move most.
+    depths = torch.cat([depths, depths.square() - depths.square().mean(0)], 1)
+    within = depths - level_means(depths, 2 * cells.clusters + split)
+    # The penalty keeps a measure that hardly varies within the sides from explaining the distance between them.
+    gram = within.T @ within / len(cells) + 1e-2 * torch.eye(within.shape[1])
+    slopes = torch.linalg.solve(gram, within.T @ cells.points / len(cells))
+    return replace(cells, points=cells.points - depths @ slopes)
 
 
-def _within_rows(counts: Tensor, means: Tensor) -> Tensor:
-    weights = (counts / counts.sum(2, keepdim=True))[..., None]
-    return means - (weights * means).sum(2, keepdim=True)
+def consistency(cells: Sample, split: Tensor) -> float:
+    """Measure how well the clusters on the two sides of a split form parallelograms: 0 in a tree, 1 in a grid.
+
+    Each cluster is paired with the most similar one across the split. Two pairs form a parallelogram if the shifts
+    across point the same way and the offsets along the sides agree. In a tree of types, whose branches are unrelated,
+    one of the two always fails.
+    """
+    means, sizes = group_means(cells.points, 2 * cells.clusters + split, 2 * n_levels(cells.clusters))
+    sizes = sizes.view(-1, 2)
+    present = (2 * sizes >= FEW_CELLS) & (FEW_CELLS * sizes >= sizes.sum(1, keepdim=True))
+    if present.sum(0).min() < 2:
+        return 0.0
+    first, second = (means[side::2][present[:, side]] for side in (0, 1))
+    p, q = (normalize(sizes[present[:, side], side].float(), 1, 0) for side in (0, 1))
+    similarity = normalize(first - p @ first) @ normalize(second - q @ second).T
+    i = torch.cat([torch.arange(len(p)), (similarity * _credit(q, p[:, None])).argmax(0)])
+    j = torch.cat([(similarity * _credit(p[:, None], q)).argmax(1), torch.arange(len(q))])
+    shares, partners = torch.cat([p, q]), torch.cat([len(p) + j[: len(p)], i[len(p) :]])
+    credit = _credit(partners.bincount(shares, len(shares)), shares)[partners]
+
+    shifts = second[j] - first[i]
+    near, far, skew = (torch.cdist(corners, corners).square() for corners in (first[i], second[j], shifts))
+    # A shift may be of any size in each type, but two types must be about as far apart on both sides.
+    across, along = normalize(shifts) @ normalize(shifts).T, 1 - (skew + 1e-9) / (near + far + 1e-9)
+    agreement = 2 / (1 / across.clamp_min(1e-9) + 1 / along.clamp_min(1e-9)) * torch.minimum(credit[:, None], credit)
+    # Neighbouring clusters agree whatever the split, so a parallelogram counts by its length.
+    weights = shares[:, None] * shares * torch.maximum(near, far) + 1e-12
+    scores, order = ((agreement * weights).sum(1) / weights.sum(1)).sort()
+    counted = (weights.sum(1)[order].cumsum(0) / weights.sum() / WORST_SHARE).clamp_max(1)
+    return float(scores @ counted.diff(prepend=torch.zeros(1)))
 
 
-def _agreement(counts: Tensor, means: Tensor) -> Tensor:
-    """Average over rows the cosine between a row's pattern of means and the pooled pattern of the other rows."""
-    weights = counts[..., None]
-    own = _within_rows(counts, means)
-    others = ((weights * own).sum(1, keepdim=True) - weights * own) / (weights.sum(1, keepdim=True) - weights + 1)
-    others = _within_rows(counts, others)
-    norms = ((weights * own.square()).sum((2, 3)) * (weights * others.square()).sum((2, 3))).sqrt()
-    cosines = (weights * own * others).sum((2, 3)) / norms.clamp_min(1e-6)
-    return (cosines * counts.sum(2)).sum(1) / counts.sum((1, 2))
+def _credit(own: Tensor, partner: Tensor) -> Tensor:
+    """Give the part of some clusters that their partner is common enough to stand for; both are shares."""
+    return (MAX_IMBALANCE * partner / own).clamp_max(1)

@@ -7,20 +7,20 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from mufacet._facets.choice import MAX_COMBINATIONS, choose_counted, choose_freely
-from mufacet._facets.crossing import DEPENDENCE, CrossingSearch, fit_jointly
-from mufacet._facets.given import pool_given
+from mufacet._cluster.mixture import fit_discriminant
 from mufacet._facets.heads import BANK_CELLS, LOSS_NAMES, Heads, train_heads
-from mufacet._facets.mixture import Mixture, fit_mixture, marginal, only
+from mufacet._facets.mixture import Mixture
 from mufacet._facets.report import evidence_table
-from mufacet._facets.shapes import Shapes
-from mufacet._facets.starts import principal_axes
-from mufacet._linalg.kmeans import group_means, kmeans
+from mufacet._facets.sample import N_ITER, Sample, combined, level_means, n_levels
+from mufacet._facets.search import Search
+from mufacet._linalg.kmeans import kmeans
 from mufacet._runtime.devices import matmul_precision, row_blocks
 
-_MAX_DIMENSIONS = 50
-_FIT_CELLS = 20_000
+MAX_DIMENSIONS = 50
+MAX_STRATA = 32
+FIT_CELLS = 20_000
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,9 @@ class FacetOptions:
 
     n_clusters: list[int] | None
     n_starts: int
-    n_search_cells: int
     n_steps: int
-    redundancy_weight: float
-    clustering_weight: float
+    weights: tuple[float, float]
+    device: torch.device
     seed: int
 
 
@@ -56,73 +55,84 @@ class Facets:
     history: pd.DataFrame
 
 
-@dataclass(frozen=True)
-class _Fit:
-    mixture: Mixture
-    axes: list[int]
-    stratum_centers: Tensor
-    heads: Heads
-    shapes: list[Shapes]
-
-
 @torch.no_grad()
 @matmul_precision("highest")
-def find_facets(points: Tensor, given: list[Tensor], depths: Tensor, settings: FacetOptions) -> Facets:
-    """Find the facets of cells that are in random order; ``depths`` describes the first ``n_search_cells`` of them."""
-    few, seed = settings.n_search_cells, settings.seed
-    points = _standardized(points, few, seed)
-    total_variance = float(points[:few].var(0).sum())
-    strata = torch.zeros(len(points), dtype=torch.long, device=points.device)
-    if given:
-        n_groups = MAX_COMBINATIONS // math.prod(settings.n_clusters or [1])
-        points, strata = pool_given(points, given, n_groups, few, seed)
+def find_facets(points: Tensor, given: list[Tensor], batches: Tensor, depths: Tensor, options: FacetOptions) -> Facets:
+    """Find the facets of cells that are in random order, on the host; only the heads run on the device.
 
-    search = CrossingSearch(points[:few], [strata[:few]] if given else [], settings.n_starts, seed)
-    if settings.n_clusters is None:
-        choice = choose_freely(search, depths)
-    else:
-        choice = choose_counted(search, settings.n_clusters, depths)
-    start, probabilities = fit_jointly(search.points, [*choice.offered, *choice.hidden], search.known, 10)
-    evidence = evidence_table(search.points, start, probabilities, strata[:few], depths, seed)
-    evidence["strength"] /= total_variance
-    order = _order(evidence["strength"].tolist()[: len(choice.offered)], settings.n_clusters)
-    set_aside = evidence.iloc[len(order) :].reset_index(drop=True)
-    if not order:
-        return Facets([], evidence.iloc[:0], set_aside, pd.DataFrame(columns=list(LOSS_NAMES), dtype=float))
+    ``given`` holds codes, -1 where there is none. The search sees the first cells, those that ``depths`` describes.
+    """
+    few, many = slice(len(depths)), slice(max(len(depths), FIT_CELLS))
+    points = _standardized(points, len(depths), options.seed)
+    given = [_completed(points, labels) for labels in given]
+    known = [combined(labels[few]) for labels in given]
+    codes = combined(0 * batches[few], *known)
+    cells = Sample(points[few].clone(), codes, batches[few], depths.log1p(), codes)
+    choice = Search(cells, known, options.n_starts, options.seed).choose(options.n_clusters)
+    modeled, n_facets = [*choice.offered, *choice.unasked, *choice.by_depth], len(choice.offered)
 
-    many = max(few, _FIT_CELLS)
-    allowed = only(strata[:many], start.shape[-1])
-    mixture, probabilities = fit_mixture(
-        points[:many], start.posterior(points[:many], allowed)[0], n_iter=5, dependence=DEPENDENCE, allowed=allowed
+    # The mixture and the heads see no trace of the given labels.
+    for labels in given * N_ITER:
+        points -= level_means(points, labels)
+    strata, sample = _largest(combined(batches, *given)), points[few]
+    mixture = Mixture.from_labels(sample, strata[few], modeled or [0 * codes], n_levels(strata)).refit(
+        sample, strata[few]
     )
-    memberships = [marginal(probabilities, axis)[0].T for axis in order]
-    # The heads see no trace of the given labels.
-    centers = group_means(points[:many], strata[:many], start.shape[-1])[0]
-    inputs = points[:many] - centers[strata[:many]]
-    heads = Heads(inputs[:few], [membership[:few] for membership in memberships])
-    weights = (settings.redundancy_weight, settings.clustering_weight)
-    history = train_heads(heads, inputs, settings.n_steps, weights, seed)
-    shapes = [Shapes.fit(*pair) for pair in zip(heads(inputs), memberships, strict=True)]
-    placed = _place_all(points, strata, _Fit(mixture, order, centers, heads, shapes))
-    facets = [
-        _numbered(labels, confidence, subspace, k)
-        for (labels, confidence, subspace), k in zip(placed, settings.n_clusters or [1] * len(order), strict=True)
-    ]
+    halves = (mixture.refit(sample[half::2], strata[few][half::2]) for half in (0, 1))
+    settled, *refits = (fit.labels(sample, strata[few])[: len(modeled)] for fit in (mixture, *halves))
+    evidence = evidence_table(cells, settled, refits)
+    reasons = ["not asked for"] * len(choice.unasked) + ["depth"] * len(choice.by_depth)
+    set_aside = evidence.iloc[n_facets:].reset_index(drop=True).assign(reason=pd.Series(reasons, dtype=object))
+    order = _order(evidence["strength"].tolist()[:n_facets], options.n_clusters)
     evidence = evidence.iloc[order].reset_index(drop=True)
+    if not order:
+        return Facets([], evidence, set_aside, pd.DataFrame(columns=list(LOSS_NAMES), dtype=float))
+
+    if len(points) > len(sample):
+        mixture = mixture.refit(points[many], strata[many])
+    memberships, inputs = mixture.memberships(sample, strata[few]), points[many].to(options.device)
+    heads = Heads(inputs[few], [memberships[axis].to(inputs) for axis in order])
+    losses = train_heads(heads, inputs, options.n_steps, options.weights, options.seed)
+
+    blocks: list[list[tuple[Tensor, ...]]] = [[] for _ in order]
+    for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(mixture.shape))):
+        memberships = mixture.memberships(points[rows], strata[rows])
+        subspaces = heads(points[rows].to(options.device))
+        for kept, axis, subspace, assignment in zip(blocks, order, subspaces, heads.assign(subspaces), strict=True):
+            # Equation 22 knows neither the clusters' sizes nor the other facets, so the mixture is its prior.
+            kept.append((*normalize(memberships[axis] * assignment.cpu(), 1).max(1), subspace.cpu()))
+    facets = [
+        _numbered(*(torch.cat(parts).numpy() for parts in zip(*kept, strict=True)), k)
+        for kept, k in zip(blocks, options.n_clusters or [1] * n_facets, strict=True)
+    ]
     evidence["n_clusters"] = [int(facet.labels.max()) + 1 for facet in facets]
-    return Facets(facets, evidence, set_aside, pd.DataFrame(history.numpy(force=True), columns=list(LOSS_NAMES)))
+    return Facets(facets, evidence, set_aside, pd.DataFrame(losses.numpy(force=True), columns=list(LOSS_NAMES)))
 
 
 def _standardized(points: Tensor, n_sample: int, seed: int) -> Tensor:
     """Centre, keep the leading principal axes, and scale so that the variance within fine clusters is about 1."""
     points = points - points[:n_sample].mean(0)
     points /= points[:n_sample].abs().max()
-    sample = points[:n_sample]
-    axes = principal_axes(sample)[1][:, :_MAX_DIMENSIONS]
-    centers, labels = kmeans(sample @ axes, max(1, min(20, len(sample) // 10)), seed=seed)
-    within = (sample @ axes - centers[labels]).square().mean()
+    axes = torch.linalg.svd(points[:n_sample], full_matrices=False).Vh[:MAX_DIMENSIONS].T
+    sample = points[:n_sample] @ axes
+    centers, labels = kmeans(sample, max(1, min(20, len(sample) // 10)), seed=seed, n_iter=N_ITER)
     # Where clusters are single points, the floor keeps the covariance within reach of float32.
-    return points @ (axes / torch.maximum(within, 5e-3 * (sample @ axes).square().mean()).sqrt())
+    within = torch.maximum((sample - centers[labels]).square().mean(), 5e-3 * sample.square().mean())
+    return points @ (axes / within.sqrt())
+
+
+def _completed(points: Tensor, labels: Tensor) -> Tensor:
+    """Give each unlabelled cell its likeliest level."""
+    known = labels >= 0
+    if known.all():
+        return labels
+    weights, biases = fit_discriminant(points[known], labels[known], n_levels(labels))
+    return torch.where(known, labels, torch.addmm(biases, points, weights).argmax(1))
+
+
+def _largest(strata: Tensor) -> Tensor:
+    """Pool all but the largest strata, so that the cost does not grow with their number."""
+    return strata.bincount().argsort(descending=True, stable=True).argsort().clamp_max(MAX_STRATA - 1)[strata]
 
 
 def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
@@ -135,19 +145,7 @@ def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
     return [queues[k].pop(0) for k in n_clusters]
 
 
-def _place_all(points: Tensor, strata: Tensor, fit: _Fit) -> list[list[np.ndarray]]:
-    """Give each facet's labels, confidence and subspace for every cell, a block at a time."""
-    blocks: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in fit.axes]
-    for rows in row_blocks(len(points), 4 * max(BANK_CELLS, math.prod(fit.mixture.shape))):
-        on_grid, _ = fit.mixture.posterior(points[rows], only(strata[rows], fit.mixture.shape[-1]))
-        subspaces = fit.heads(points[rows] - fit.stratum_centers[strata[rows]])
-        for kept, axis, shapes, subspace in zip(blocks, fit.axes, fit.shapes, subspaces, strict=True):
-            best = shapes.probabilities(subspace, marginal(on_grid, axis)[0].T).max(1)
-            kept.append((best.indices, best.values, subspace))
-    return [[torch.cat(parts).numpy(force=True) for parts in zip(*kept, strict=True)] for kept in blocks]
-
-
-def _numbered(labels: np.ndarray, confidence: np.ndarray, subspace: np.ndarray, n_clusters: int) -> Facet:
+def _numbered(confidence: np.ndarray, labels: np.ndarray, subspace: np.ndarray, n_clusters: int) -> Facet:
     """Put the clusters in order of size, after halving the largest until there are as many as were asked for."""
     n_halvings = max(0, n_clusters - int(np.count_nonzero(np.bincount(labels))))
     for _ in range(n_halvings):

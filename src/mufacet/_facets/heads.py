@@ -12,7 +12,6 @@ BANK_CELLS = 128
 LOSS_NAMES = ("reconstruction", "redundancy", "clustering")
 _BATCH_CELLS = 512
 _LEARNING_RATE = 2e-3
-_DECAY = 0.9
 # Without it the axes lean on faint directions that are quiet only in the commonest cell type.
 _SHRINKAGE = 0.5
 
@@ -81,34 +80,34 @@ class Heads(nn.Module):
         """Place cells in each head's subspace."""
         return [head(points, self.bank) for head in self.heads]
 
+    def assign(self, subspaces: list[Tensor]) -> list[Tensor]:
+        """Give each head's probabilities, cells by clusters."""
+        return list(map(soft_assignment, subspaces, (head.get_parameter("centers") for head in self.heads)))
+
     def losses(self, points: Tensor) -> Tensor:
         """Give the three terms of equation 25, unweighted, in the order of ``LOSS_NAMES``."""
         subspaces = self(points)
-        assignments = map(soft_assignment, subspaces, (head.get_parameter("centers") for head in self.heads))
         return torch.stack(
             [
                 reconstruction_loss(points, torch.cat(subspaces, 1) @ self.decoder),
                 redundancy_loss(subspaces),
-                torch.stack([clustering_loss(assignment) for assignment in assignments]).sum(),
+                torch.stack([clustering_loss(assignment) for assignment in self.assign(subspaces)]).sum(),
             ]
         )
 
 
-@torch.no_grad()
+@torch.enable_grad()
 def train_heads(heads: Heads, points: Tensor, n_steps: int, weights: tuple[float, float], seed: int) -> Tensor:
     """Minimise equation 25, whose two betas are ``weights``, and give the three losses at each step."""
-    parameters = list(heads.parameters())
-    # RMSprop by hand: making any of torch's optimisers imports its compiler, which takes longer than the whole search.
-    squares = [torch.zeros_like(parameter) for parameter in parameters]
+    optimizer = torch.optim.Adam(heads.parameters(), _LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, n_steps)
     batches = torch.randint(len(points), (n_steps, _BATCH_CELLS), generator=torch.Generator().manual_seed(seed))
     betas, history = points.new_tensor([1, *weights]), points.new_zeros(n_steps, len(LOSS_NAMES))
     for step, rows in enumerate(batches.to(points.device)):
-        with torch.enable_grad():
-            losses = heads.losses(points[rows])
-            gradients = torch.autograd.grad(losses @ betas, parameters)
-        history[step] = losses
-        rate = _LEARNING_RATE * (1 - step / n_steps) * math.sqrt(1 - _DECAY ** (step + 1))
-        for parameter, gradient, square in zip(parameters, gradients, squares, strict=True):
-            square.lerp_(gradient.square(), 1 - _DECAY)
-            parameter.addcdiv_(gradient, square.sqrt() + 1e-8, value=-rate)
+        losses = heads.losses(points[rows])
+        optimizer.zero_grad()
+        (losses @ betas).backward()
+        optimizer.step()
+        schedule.step()
+        history[step] = losses.detach()
     return history

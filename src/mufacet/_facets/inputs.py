@@ -1,7 +1,7 @@
 """What the search needs from a MuData or AnnData besides the embedding, checked before any work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -9,9 +9,9 @@ import pandas as pd
 
 from mufacet._data.barcodes import pair_cells
 from mufacet._data.counts import find_counts
-from mufacet._data.lookup import Data, obs_column
+from mufacet._data.lookup import Data, find_obs_column, obs_column
 from mufacet._data.sources import find_sources
-from mufacet._facets.choice import MAX_COMBINATIONS
+from mufacet._facets.search import MAX_COMBINATIONS
 from mufacet._runtime.log import logger
 
 MIN_CELLS = 20
@@ -43,9 +43,9 @@ def checked_numbers(n_clusters: int | Sequence[int] | None, n_cells: int) -> lis
     return numbers
 
 
-def given_codes(data: Data, column: str) -> np.ndarray:
-    """Give the codes of a column's labels in sorted order, with -1 where there is none."""
-    values = obs_column(data, column)
+def given_codes(data: Data, column: str, rows: np.ndarray) -> np.ndarray:
+    """Give the codes of some rows' labels in sorted order, with -1 where there is none."""
+    values = obs_column(data, column).iloc[rows]
     labeled = values.notna().to_numpy()
     if not labeled.any():
         raise ValueError(f"obs[{column!r}] has only missing values. Label some cells, or leave it out of `given`.")
@@ -60,14 +60,22 @@ def given_codes(data: Data, column: str) -> np.ndarray:
     return np.where(labeled, rank[codes], -1)
 
 
+def batch_codes(data: Data, use_rep: str) -> np.ndarray:
+    """Give the codes of the ``batch_key`` that a model's embedding was made with; without one, all cells share 0."""
+    result = data.uns.get(use_rep.removeprefix("X_"))
+    key = result.get("params", {}).get("batch_key") if isinstance(result, Mapping) else None
+    values = find_obs_column(data, key) if isinstance(key, str) else None
+    return np.zeros(data.n_obs, np.int64) if values is None else pd.factorize(values.astype(str), sort=True)[0]
+
+
 def shuffled_rows(names: pd.Index, points: np.ndarray, seed: int) -> np.ndarray:
     """Give the rows in a random order that follows the cells' barcodes, not their places in the object.
 
-    Cells at the origin, where a model puts those with no counts, come last and so stay out of the samples.
+    Rows at the origin, where a model puts barcodes that are no cell, are left out.
     """
     hashes = pd.util.hash_array(names.to_numpy(dtype=object), categorize=False)
-    rows = np.lexsort((points[:, 0], hashes))[np.random.default_rng(seed).permutation(len(names))]
-    return rows[np.argsort(np.count_nonzero(points, axis=1)[rows] == 0, kind="stable")]
+    rows = np.lexsort((points[:, 0], hashes))
+    return np.random.default_rng(seed).permutation(rows[points.any(1)[rows]])
 
 
 def depth_measures(data: Data, rows: np.ndarray) -> np.ndarray:

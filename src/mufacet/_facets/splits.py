@@ -1,83 +1,123 @@
-"""The search for the best two-way split that shifts every kind of cell the same way."""
+"""Two-way splits of the cells, found by projection pursuit.
 
-from dataclasses import dataclass
+Whatever moves all kinds of cell, however unevenly, leaves a direction in which they fall into two humps. Such
+directions are the fixed points of EM for two Gaussians with one covariance, and a plain effect draws in many starts.
+``sides`` is always starts by cells, from -1 to 1.
 
+References
+----------
+Hyvarinen (1999), Fast and robust fixed-point algorithms for independent component analysis.
+"""
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from mufacet._facets.evidence import certainty, consistency, crossing_score, held_out_gaps, independence, strength
-from mufacet._facets.mixture import Mixture, expected, fit_mixture, labels_of, on_grid, only
-from mufacet._facets.starts import split_starts
+from mufacet._facets.sample import FEW_CELLS, N_ITER
 from mufacet._linalg.kmeans import kmeans
 
-# A small background has no clusters to spare for the treated cells of one type, so the split must explain them.
-# A large one shows whether the two sides really hold the same kinds of cell.
-SMALL_BACKGROUND = 4
-_LARGE_BACKGROUND = 10
-_FIRST_CELLS = 1500
-_FINALISTS = 5
-_MIN_CONSISTENCY = 0.6
-_MIN_INDEPENDENCE = 0.75
-# Consistency times independence, for the steps that would do more harm if wrong than good if right.
-CLEAN = 0.75
+# The share of the cells below which a side is left to the tree of clusters.
+MIN_SHARE = 0.04
+N_NEIGHBORS = 8
+TAIL = 1.5
+N_CARRIED = 4
+# The starts are many, so they take their first steps on this many cells.
+FIRST_CELLS = 1500
+# Splits that place these shares of the cells alike are one: on the way, and once they have settled.
+SIMILAR, SAME = 0.95, 0.99
+# A split that fewer starts reach is an accident of the start.
+MIN_STARTS = 3
 
 
-@dataclass(frozen=True)
-class Split:
-    """A split's labels, its mixture (background by side) and what speaks for it."""
-
-    labels: Tensor
-    mixture: Mixture
-    score: float
-    crossing: float
-    is_real: bool
-
-    @property
-    def is_clean(self) -> bool:
-        """Whether it is real beyond doubt."""
-        return self.is_real and self.crossing >= CLEAN
+def whitening(points: Tensor) -> Tensor:
+    """Give the matrix that turns centred points into uncorrelated ones of unit variance, widest axis first."""
+    variances, axes = torch.linalg.eigh((points.T @ points / len(points)).double())
+    return (axes / (variances + 1e-3 * variances.mean() + 1e-12).sqrt()).flip(1).float()
 
 
-def best_split(points: Tensor, n_starts: int, seed: int) -> Split:
-    """Give the best split that passes every test or, where none does, the one with the best score."""
-    points = points - points.mean(0)
-    first = points[:_FIRST_CELLS]
-    # With no interaction at first, a start must find a shift that holds everywhere before it may vary it.
-    _, probabilities = fit_mixture(
-        first, split_starts(first, n_starts, SMALL_BACKGROUND, seed), n_iter=6, interaction=0.0
-    )
-    coarse, probabilities = fit_mixture(first, probabilities, n_iter=10)
-    finalists = _unlike(labels_of(probabilities, 1), _score(coarse, probabilities))
-    coarse, probabilities = fit_mixture(points, coarse.select(finalists).posterior(points)[0], n_iter=5)
-    sides = labels_of(probabilities, 1)
+class Discriminant:
+    """Tells two sides apart by a direction for all cells, and by one of its own in each large batch."""
 
-    n_background = max(2, min(_LARGE_BACKGROUND, len(points) // 40))
-    residuals = [points - expected(coarse.select([i]).effects([1]), probabilities[[i]]) for i in range(len(sides))]
-    backgrounds = torch.stack([kmeans(residual, n_background, seed=seed, n_iter=4)[1] for residual in residuals])
-    grid = on_grid([backgrounds, sides], (n_background, 2))
-    fine, placed = fit_mixture(points, grid, n_iter=6, allowed=only(sides, 2)[:, None])
-    parallel, independent = (consistency(coarse, 1) + consistency(fine, 1)) / 2, independence(fine, 1)
-    crosses = (parallel >= _MIN_CONSISTENCY) & (independent >= _MIN_INDEPENDENCE)
-    scores = _score(coarse, probabilities) * crossing_score(fine, 1).square()
+    def __init__(self, points: Tensor, batches: Tensor) -> None:
+        centered = points - points.mean(0)
+        self.whitening = whitening(centered)
+        self.white = centered @ self.whitening
+        self.batches: list[tuple[Tensor, Tensor]] = []
+        sizes = batches.bincount()
+        # A direction learned from fewer cells than this is mostly noise.
+        for batch in torch.nonzero((sizes >= FEW_CELLS / 2 * points.shape[1]) & (sizes < len(points))):
+            rows = torch.nonzero(batches == batch)[:, 0]
+            own = points[rows] - points[rows].mean(0)
+            self.batches.append((rows, own @ whitening(own)))
 
-    order = scores.argsort(descending=True, stable=True).tolist()
-    real = (i for i in order if crosses[i] and held_out_gaps(points, placed[[i]], 1, seed)[0].is_real)
-    found = next(real, None)
-    best = order[0] if found is None else found
-    crossing = float(parallel[best] * independent[best])
-    return Split(sides[best], coarse.select([best]), float(scores[best]), crossing, found is not None)
+    def log_odds(self, sides: Tensor, weights: Tensor) -> Tensor:
+        """Take a step of EM that learns from the cells with ``weights`` of 1, and give half the log-odds."""
+        odds = _em_step(self.white, sides, weights)
+        for rows, white in self.batches:
+            odds[:, rows] = (odds[:, rows] + _em_step(white, sides[:, rows], weights[:, rows])) / 2
+        return odds
 
 
-def _score(mixture: Mixture, probabilities: Tensor) -> Tensor:
-    return strength(mixture, 1) * (crossing_score(mixture, 1) * certainty(mixture, probabilities, 1)).square()
+def _em_step(white: Tensor, sides: Tensor, weights: Tensor) -> Tensor:
+    """In whitened space the covariance within sides is the identity less one direction, so nothing is inverted."""
+    weights = weights / weights.sum(1, keepdim=True).clamp_min(1)
+    weighted = sides * weights
+    balance = weighted.sum(1, keepdim=True).clamp(MIN_SHARE - 1, 1 - MIN_SHARE)
+    moments, variance = weighted @ white - balance * (weights @ white), 1 - balance.square()
+    explained = (moments.square().sum(1, keepdim=True) / variance).clamp_max(0.98)
+    gain = 1 / (variance * (1 - explained))
+    return torch.addmm(balance.atanh() + balance * explained * gain, moments * gain, white.T)
 
 
-def _unlike(sides: Tensor, scores: Tensor) -> list[int]:
-    """Pick the best starts, passing over any that splits the cells as a better one does."""
-    signs = 2.0 * sides - 1
-    alike = ((signs @ signs.T).abs() > 0.9 * sides.shape[1]).tolist()
-    picks: list[int] = []
-    for start in scores.nan_to_num(0).argsort(descending=True, stable=True).tolist():
-        if not any(alike[start][pick] for pick in picks):
-            picks.append(start)
-    return picks[:_FINALISTS]
+def propose_splits(points: Tensor, batches: Tensor, n_starts: int, seed: int) -> Tensor:
+    """Give the distinct splits that the starts settle on, as splits by cells of 0 and 1; cells are in random order."""
+    model = Discriminant(points, batches)
+    starts = [_pursue(points, n_starts, seed)]
+    for rows, _ in model.batches:
+        # What is plain in one donor, and hidden among all, is carried to the others along its shift.
+        own = _pursue(points[rows], n_starts // 2, seed)[:N_CARRIED]
+        shifts = (own - own.mean(1, keepdim=True)) @ points[rows]
+        starts.append((normalize(shifts @ model.whitening) @ model.white.T).tanh().index_copy_(1, rows, own))
+    sides = torch.cat(starts)
+    for _ in range(N_ITER):
+        sides = model.log_odds(sides, torch.ones(1, len(points))).tanh_()
+    splits = (_group(sides, SAME, 1) @ sides > 0).long()
+    return splits[(splits.float().mean(1) - 0.5).abs() < 0.5 - MIN_SHARE]
+
+
+def _pursue(points: Tensor, n_starts: int, seed: int) -> Tensor:
+    """Give the soft sides that several starts lead to, those with the most starts first."""
+    centers, _ = kmeans(points, min(n_starts, len(points) // 2), seed=seed, n_iter=N_ITER)
+    nearest = torch.cdist(centers, centers).argsort(dim=1, stable=True)[:, 1 : N_NEIGHBORS + 1]
+    ends = torch.stack([torch.arange(len(centers))[:, None].expand_as(nearest), nearest], -1).flatten(0, 1)
+    first, second = ends.sort(1).values.unique(dim=0).T
+    offsets = centers[first] - centers[second]
+
+    points = points - points[:FIRST_CELLS].mean(0)
+    to_white = whitening(points[:FIRST_CELLS])
+    white = points[:FIRST_CELLS] @ to_white
+    # A strong shift is an offset between neighbouring clusters. A weak one stands out only after whitening.
+    strong, weak = offsets @ (points[:FIRST_CELLS].T @ white), offsets @ to_white
+    directions = 2 * normalize(torch.cat([strong, -strong, strong, weak, torch.eye(points.shape[1])]))
+    # One level of many lies in a tail, so the offsets are also cut off centre.
+    thresholds = -TAIL * (torch.arange(len(directions)) < 2 * len(strong))[:, None]
+    for _ in range(N_ITER):
+        # Soft sides of a fixed width reach farther than EM does, which soon commits to a few outliers.
+        sides = torch.addmm(thresholds, directions, white.T).tanh_()
+        directions = 2 * normalize(sides @ white)
+    groups = normalize(_group(sides, SIMILAR, MIN_STARTS), 1)
+    return torch.addmm(groups @ thresholds, groups @ directions @ to_white.T, points.T).tanh_()
+
+
+def _group(sides: Tensor, same: float, min_size: int) -> Tensor:
+    """Group like splits round those that most others resemble; groups by starts, -1 for a member that is mirrored."""
+    signs = sides.sign()
+    agreement = signs @ signs.T / signs.shape[1]
+    alike = ((agreement.abs() > 2 * same - 1) * agreement.sign()).numpy()
+    groups, free = [], np.ones(len(alike), dtype=bool)
+    for start in np.argsort(-np.abs(alike).sum(1), kind="stable"):
+        if free[start] and np.count_nonzero(members := alike[start] * free) >= min_size:
+            groups.append(members)
+            free &= members == 0
+    return torch.as_tensor(np.array(groups, np.float32).reshape(len(groups), len(alike)))

@@ -12,7 +12,7 @@ from mudata import MuData
 from mufacet import _keys
 from mufacet._data.lookup import as_list, get_embedding
 from mufacet._facets.fitting import FacetOptions, find_facets
-from mufacet._facets.inputs import MIN_CELLS, checked_numbers, depth_measures, given_codes, shuffled_rows
+from mufacet._facets.inputs import MIN_CELLS, batch_codes, checked_numbers, depth_measures, given_codes, shuffled_rows
 from mufacet._facets.report import doubts, summary
 from mufacet._results.records import Field
 from mufacet._results.writer import Writer
@@ -39,8 +39,9 @@ def alternative_clusterings(
 ) -> None:
     """Find facets: clusterings of the same cells that are independent of one another, such as type and treatment.
 
-    A search from many starts looks for splits that shift every kind of cell the same way and leave a gap. The
-    clusters that remain form the main facet. The attention heads and losses of scMCs then refine them all.
+    A search from many starts looks for splits that leave a gap and have the same kinds of cell on both sides. The
+    tree of clusters of what remains is the main facet. The attention heads and losses of scMCs then refine them all.
+    If the embedding was made with a ``batch_key``, a facet may act in its own way in each batch or donor.
 
     Parameters
     ----------
@@ -55,7 +56,7 @@ def alternative_clusterings(
     use_rep
         The embedding in ``obsm``.
     n_starts
-        Starts for each search for a split, at least 8. They run as one batch.
+        The number of small clusters, at least 8, whose offsets from their neighbours start each search for a split.
     n_search_cells
         The search sees at most this many cells, up to 20,000. Raise it for very small clusters or faint facets.
     n_steps
@@ -72,15 +73,15 @@ def alternative_clusterings(
     Returns
     -------
     ``obs[f"{key_added}_1"]``, ``obs[f"{key_added}_2"]``, ...
-        The clusterings, as string categoricals with ``"0"`` the largest cluster.
+        The clusterings, as string categoricals with ``"0"`` the largest cluster. A barcode that is no cell has none.
     ``obs[f"{key_added}_1_confidence"]``, ...
         The probability of each cell's cluster.
     ``obsm[f"X_{key_added}_1"]``, ...
         Each facet's subspace.
     ``uns[key_added]``
         The ``"params"``; a ``"summary"`` in words; the ``"evidence"`` for each facet (strength, stability, gap,
-        p-value against one hump, consistency, independence, share explained by depth); the same for splits that
-        were ``"set_aside"``; and the ``"history"`` of the losses.
+        p-value against one hump, consistency, independence, share explained by depth); the same, with a reason, for
+        splits that were ``"set_aside"``; and the ``"history"`` of the losses.
 
     Warns
     -----
@@ -95,8 +96,8 @@ def alternative_clusterings(
     >>> mdata = mf.datasets.simulate(600, n_peaks=0, n_proteins=0, n_types=3, state_effect=1.5)
     >>> mdata.obsm["X_pca"] = sc.pp.pca(np.log1p(mdata["rna"].X.toarray()), n_comps=10)
     >>> mf.tl.alternative_clusterings(mdata, given="cell_type", use_rep="X_pca")
-    >>> mdata.uns["facet"]["summary"]
-    'Found 1 facet, of 2 clusters, besides the given labels. There is no evidence of another.'
+    >>> mdata.uns["facet"]["summary"].split(". ")[0]
+    'Found 1 facet, of 2 clusters, besides the given labels'
     >>> mf.metrics.ari(mdata.obs["state"], mdata.obs["facet_1"]) > 0.9
     True
     """
@@ -107,31 +108,34 @@ def alternative_clusterings(
     points = get_embedding(mdata, use_rep)
     columns = as_list(given)
     writer.protect(*(Field("obs", column) for column in columns))
-    codes = [given_codes(mdata, column) for column in columns]
-    numbers = checked_numbers(n_clusters, min(len(points), n_search_cells))
     rows = shuffled_rows(mdata.obs_names, points, random_state)
-    n_searched = min(n_search_cells, max(MIN_CELLS, int(points.any(1).sum())))
-    if len(np.unique(points[rows[:n_searched]], axis=0)) < max(numbers or [2]):
+    codes = [given_codes(mdata, column, rows) for column in columns]
+    searched = rows[:n_search_cells]
+    numbers = checked_numbers(n_clusters, len(searched))
+    if len(np.unique(points[searched], axis=0)) < max(numbers or [2]):
         raise ValueError(f"obsm[{use_rep!r}] has fewer distinct points than clusters to find. Use another embedding.")
 
     with writer:
         result = find_facets(
-            torch.as_tensor(points[rows], device=device),
-            [torch.as_tensor(labels[rows], device=device) for labels in codes],
-            torch.as_tensor(depth_measures(mdata, rows[:n_searched]), device=device),
-            FacetOptions(numbers, n_starts, n_searched, n_steps, redundancy_weight, clustering_weight, random_state),
+            torch.as_tensor(points[rows]),
+            [torch.as_tensor(labels) for labels in codes],
+            torch.as_tensor(batch_codes(mdata, use_rep)[rows]),
+            torch.as_tensor(depth_measures(mdata, searched)),
+            FacetOptions(numbers, n_starts, n_steps, (redundancy_weight, clustering_weight), device, random_state),
         )
         names = [_keys.facet(key_added, number + 1) for number in range(len(result.facets))]
         evidence = result.evidence.set_axis(names)
-        verdict = summary(evidence, result.set_aside, chosen=numbers is None, guided=bool(columns))
+        verdict = summary(evidence, result.set_aside, len(searched), chosen=numbers is None, guided=bool(columns))
         logger.info(verdict)
         for doubt in doubts(evidence, [facet.n_halvings for facet in result.facets]) if names else [verdict]:
             warnings.warn(doubt, UserWarning, stacklevel=2)
 
-        back = np.argsort(rows)
+        # Barcodes that are no cell take a last row, which has no label.
+        back = np.full(len(points), -1)
+        back[rows] = np.arange(len(rows))
         for name, facet in zip(names, result.facets, strict=True):
-            writer.labels(name, facet.labels[back], facet.confidence[back])
-            writer.embedding(_keys.embedding(name), facet.subspace[back])
+            writer.labels(name, np.append(facet.labels, -1)[back], np.pad(facet.confidence, (0, 1))[back])
+            writer.embedding(_keys.embedding(name), np.pad(facet.subspace, ((0, 1), (0, 0)))[back])
         params = {
             "n_clusters": numbers,
             "given": columns or None,
