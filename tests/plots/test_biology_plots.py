@@ -16,13 +16,6 @@ from mufacet.pl._text import labels
 ODD = r"_a $\nope$ b"
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    plt.switch_backend("agg")
-    yield
-    plt.close("all")
-
-
 @pytest.fixture(scope="module")
 def saved_results(tmp_path_factory):
     mdata = mf.datasets.simulate(300, n_genes=100, n_peaks=200, n_proteins=10)

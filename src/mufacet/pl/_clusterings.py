@@ -3,26 +3,29 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.patheffects import withStroke
 
 from mufacet import _keys
-from mufacet._biology.selection import categories, clustering_keys
+from mufacet._biology.selection import clustering_keys
+from mufacet._checks import check_count
 from mufacet._data.lookup import Data
-from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._canvas import finish_panels, fitted_panels
+from mufacet.pl._cluster_names import name_clusters
 from mufacet.pl._colors import category_colors
-from mufacet.pl._scatter import scatter_categories
-from mufacet.pl._text import label, legend, legend_inches
-from mufacet.pl._view import shared_basis, view
+from mufacet.pl._scatter import scatter_categories, scatter_numbers
+from mufacet.pl._text import legend
+from mufacet.pl._values import Column, Feature, affordable_cells, feature_columns, find_columns
+from mufacet.pl._view import View, shared_basis, view
 
+_MAX_PANELS = 100
 _MAX_LEGEND = 100
 _SHORT_NAME = 3
-_SMALL_SHARE = 0.02
 
 
 def clusterings(
     data: Data,
     *,
     keys: str | Sequence[str] | None = None,
+    layer: str | None = None,
     basis: str | None = None,
     subspaces: bool = False,
     n_columns: int = 3,
@@ -30,17 +33,23 @@ def clusterings(
     ax: Axes | Sequence[Axes] | None = None,
     show: bool | None = None,
 ) -> Axes | list[Axes] | None:
-    """Draw one UMAP panel for each clustering.
+    """Draw one UMAP panel for each clustering, number, feature or factor.
 
-    Of large data a sample is drawn, in which rare clusters are kept: 50,000 cells, or 15,000 if they have to be laid
-    out. Colours are those in ``uns[key + "_colors"]``, and are stored there if missing.
+    Labels get a legend, with the colours in ``uns[key + "_colors"]``, which are stored there if missing. Numbers get
+    a colour bar. Of large data about 50,000 cells are drawn, rare clusters among them. Barcodes that are no cell are
+    left out.
 
     Parameters
     ----------
     data
         The cells.
     keys
-        Any ``obs`` columns. By default every clustering that mufacet has stored.
+        Columns of ``obs``; genes, peaks or proteins, as ``"CD4"`` for every modality that has it or ``"adt:CD4"``;
+        factors, as ``"factor_3"`` or ``"<key>:factor_3"``; or columns of a table in ``obsm``, as
+        ``"scmcs_modality_weights:rna"``. By default every clustering that mufacet has stored.
+    layer
+        The layer from which features are read, such as ``"imputed"``. By default ``X``. Counts of genes and proteins
+        are drawn as ``log(1 + count)``, the genes' at the median cell's depth. Other values are drawn as they are.
     basis
         The ``obsm`` entry to draw. By default ``X_umap``, or else a model's embedding. One with more than two
         dimensions is laid out by UMAP for this figure.
@@ -64,49 +73,51 @@ def clusterings(
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200)
     >>> mdata.obsm["X_protein"] = mdata["adt"].X.log1p().toarray()
-    >>> len(mf.pl.clusterings(mdata, keys=["cell_type", "state"], basis="protein", show=False))
+    >>> len(mf.pl.clusterings(mdata, keys=["cell_type", mdata["rna"].var_names[0]], basis="protein", show=False))
     2
     """
-    columns = {key: categories(data, key) for key in clustering_keys(data, keys)}
-    shared = shared_basis(data, basis, next(iter(columns)))
-    bases = {
-        key: _keys.embedding(key) if subspaces and _keys.embedding(key) in data.obsm else shared for key in columns
-    }
-    finest = max(columns.values(), key=lambda column: len(column.categories))
-    views = {name: view(data, name, finest.codes, random_state) for name in dict.fromkeys(bases.values())}
-    listed = {key: _legend_entries(column) for key, column in columns.items()}
-    legends = [legend_inches(columns[key].categories[entries]) for key, entries in listed.items()]
-    width = 3.6 + float(np.mean([max(legends[i::n_columns]) for i in range(min(n_columns, len(legends)))]))
+    check_count("n_columns", n_columns)
+    keys = list(dict.fromkeys(clustering_keys(data, keys)))
+    if len(keys) > _MAX_PANELS:
+        raise ValueError(f"{len(keys):,} keys exceed the limit of {_MAX_PANELS} in one figure. Plot fewer.")
+    found = [each for key in keys for each in find_columns(data, key)]
+    labeled = [each.values for each in found if isinstance(each, Column) and isinstance(each.values, pd.Categorical)]
+    finest = max(labeled, key=lambda values: len(values.categories), default=pd.Categorical(np.zeros(data.n_obs)))
+    features = [each for each in found if isinstance(each, Feature)]
+    sources = {feature.source.name: feature.source for feature in features}
+    among = np.all([affordable_cells(data, source, layer) for source in sources.values()], axis=0)
 
-    axes = panels(ax, len(columns), (width, 3.8), n_columns)
-    for panel, (key, column) in zip(axes, columns.items()):
-        colors = category_colors(data, key, len(column.categories))
-        shown = views[bases[key]]
-        codes = column.codes[shown.rows]
-        scatter_categories(panel, shown.points, codes, colors)
-        shown.decorate(panel)
-        panel.set_title(label(key))
-        if len(listed[key]):
-            legend(panel, column.categories[listed[key]], [colors[code] for code in listed[key]])
-        if all(len(str(name)) <= _SHORT_NAME for name in column.categories):
-            _name_clusters(panel, shown.points, codes, column.categories)
+    shared = shared_basis(data, basis, keys[0])
+    own = [_keys.embedding(each.key) if subspaces and isinstance(each, Column) else shared for each in found]
+    bases = [name if name in data.obsm else shared for name in own]
+    views = {name: view(data, name, finest.codes, random_state, among) for name in dict.fromkeys(bases)}
+    read = {
+        name: feature_columns(
+            data, source, [each.position for each in features if each.source.name == name], layer, views[shared].rows
+        )
+        for name, source in sources.items()
+    }
+    columns = [each if isinstance(each, Column) else read[each.source.name][each.position] for each in found]
+
+    # Many clusters need room for their numbers.
+    side = float(np.clip(0.55 * np.sqrt(len(np.unique(finest.codes))), 3.2, 5.5))
+    with fitted_panels(ax, [(side, side)] * len(columns), n_columns) as axes:
+        for panel, column, name in zip(axes, columns, bases, strict=True):
+            _draw(panel, data, column, views[name])
     return finish_panels(axes, show)
 
 
-def _legend_entries(column: pd.Categorical) -> np.ndarray:
-    present = np.setdiff1d(column.codes, [-1])
-    return present if len(present) <= _MAX_LEGEND else present[:0]
-
-
-def _name_clusters(ax: Axes, points: np.ndarray, codes: np.ndarray, names: pd.Index) -> None:
-    """Write each name on the cell nearest to its cluster's median, which may itself lie between islands."""
-    for code in np.setdiff1d(codes, [-1]):
-        own = points[codes == code]
-        x, y = own[np.abs(own - np.median(own, axis=0)).sum(axis=1).argmin()]
-        # A cluster that is mixed with others has no place to call its own.
-        if np.mean(codes[np.argsort(np.abs(points - (x, y)).sum(axis=1))[: min(len(own), 30)]] == code) < 0.6:
-            continue
-        # A name would hide a small cluster, so it goes just above.
-        lift = 7 if len(own) < _SMALL_SHARE * len(points) else 0
-        text = ax.annotate(label(names[code]), (x, y), (0, lift), textcoords="offset points", ha="center", va="center")
-        text.set(fontsize=8, fontweight="bold", path_effects=[withStroke(linewidth=2.5, foreground="white")])
+def _draw(ax: Axes, data: Data, column: Column, shown: View) -> None:
+    values = column.values
+    if isinstance(values, pd.Categorical):
+        colors, codes = category_colors(data, column.key, len(values.categories)), values.codes[shown.rows]
+        scatter_categories(ax, shown.points, codes, colors)
+        present = np.setdiff1d(codes, [-1])
+        if 0 < len(present) <= _MAX_LEGEND:
+            legend(ax, values.categories[present], [colors[code] for code in present])
+        if all(len(str(name)) <= _SHORT_NAME for name in values.categories[present]):
+            name_clusters(ax, shown.points, codes, values.categories)
+    else:
+        scatter_numbers(ax, shown.points, values[shown.rows], column.unit)
+    shown.decorate(ax)
+    ax.set_title(column.title)

@@ -1,6 +1,7 @@
 """Colours of categories, shared with scanpy through ``uns``."""
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
@@ -8,6 +9,7 @@ from mudata import MuData
 from scanpy.plotting import palettes
 
 from mufacet import _keys
+from mufacet._data.lookup import find_obs_column
 
 MISSING = "#d3d3d3"
 
@@ -28,6 +30,8 @@ def category_colors(data: MuData | AnnData, key: str, n_categories: int) -> list
         return [to_hex(color) for color in stored[:n_categories]]
     colors = palette(n_categories)
     # Writing would turn a view into a copy, and a slash in a key of uns makes saving fail.
-    if entry not in data.uns and not data.is_view and "/" not in entry:
-        data.uns[entry] = colors
+    if entry not in data.uns and not data.is_view and "/" not in entry and n_categories <= len(palettes.default_102):
+        column = find_obs_column(data, key)
+        if column is not None and not pd.api.types.is_numeric_dtype(column):
+            data.uns[entry] = colors
     return colors

@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from mufacet.pl._canvas import fitted_panel
+from mufacet.pl._canvas import fitted_panel, inset
 
 _STEP_INCHES = 0.17
+_KEY_INCHES = 0.18
 _MAX_AREA = 110
 _MAX_LINES = 600
 
@@ -32,7 +33,7 @@ def dot_grid(
     """
     if max(area.shape) > _MAX_LINES:
         raise ValueError(f"{len(rows)} by {len(columns)} dots exceed the limit of {_MAX_LINES} a side. Plot fewer.")
-    width, height = max(_STEP_INCHES * len(columns), 1), max(_STEP_INCHES * len(rows), 2.2)
+    width, height = max(_STEP_INCHES * len(columns), 1), max(_STEP_INCHES * len(rows), 0.8)
     with fitted_panel(ax, (width, height)) as ax:
         y, x = np.nonzero(area > 0)
         dots = ax.scatter(
@@ -44,7 +45,8 @@ def dot_grid(
         ax.set_yticks(range(len(rows)), rows)
         ax.set(xlim=(-0.7, len(columns) - 0.3), ylim=(len(rows) - 0.3, -0.7))
 
-        bar = ax.inset_axes((1 + 0.2 / width, 0, 0.1 / width, 0.9 / height))
+        # Under the legend, so that a tall plot has both keys in one place.
+        bar = inset(ax, (1, 1), (0.2, -1.4 - _KEY_INCHES * len(area_key), 0.1, 0.9))
         ax.figure.colorbar(dots, cax=bar).set_label(color_title, fontsize=8)
         bar.tick_params(labelsize=8)
         handles = [Line2D([], [], ls="", marker="o", color="0.5", ms=np.sqrt(_MAX_AREA * a)) for a in area_key.values()]

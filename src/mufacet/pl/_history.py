@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator
 from mufacet import _keys
 from mufacet._data.lookup import Data, as_list
 from mufacet._runtime.log import listing
-from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._canvas import finish_panels, fitted_panels
 from mufacet.pl._stored import stored
 from mufacet.pl._text import label, labels
 
@@ -50,14 +50,16 @@ def history(
     if not set(names) <= set(table.columns):
         raise KeyError(f"The history of {key!r} has the terms {listing(table.columns)}, not {listing(names)}.")
     together = isinstance(ax, Axes) and len(names) > 1
-    axes = panels(ax, 1 if together else len(names), (2.7, 2.1), n_columns=4)
-    lines = []
-    for i, name in enumerate(names):
-        panel = axes[0 if together else i]
-        lines += panel.plot(table.index, table[name].to_numpy(), marker="o" if len(table) < 10 else "", markersize=3)
-        panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        panel.set_xlabel("Epoch or sweep")
-        panel.set_title(label(key if together else name), fontsize=10)
-    if together:
-        axes[0].legend(lines, labels(names), frameon=False, fontsize=8)
+    with fitted_panels(ax, [(2, 1.4)] * (1 if together else len(names)), n_columns=4) as axes:
+        lines = []
+        for i, name in enumerate(names):
+            panel, values = axes[0 if together else i], table[name].dropna()
+            lines += panel.plot(values.index, values.to_numpy(), marker="o" if len(values) < 10 else "", markersize=3)
+            panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+            panel.ticklabel_format(axis="y", style="plain", useOffset=False)
+            panel.tick_params(labelsize=8)
+            panel.set_xlabel("Epoch or sweep", fontsize=8)
+            panel.set_title(label(key if together else name), fontsize=10)
+        if together:
+            axes[0].legend(lines, labels(names), frameon=False, fontsize=8)
     return finish_panels(axes, show)

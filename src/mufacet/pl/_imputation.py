@@ -4,20 +4,19 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mufacet import _keys
-from mufacet._biology.layers import layer_reader, read_blocks, rows_in
+from mufacet._biology.layers import layer_reader, rows_in
 from mufacet._biology.selection import Features, locate
 from mufacet._data.counts import find_counts
 from mufacet._data.lookup import Data
-from mufacet._data.sources import Source, find_sources
-from mufacet._io.matrices import RowReader
-from mufacet.pl._canvas import finish, panels
-from mufacet.pl._scatter import MAX_POINTS, point_size
+from mufacet._data.sources import find_sources
+from mufacet.pl._canvas import finish, fitted_panels
+from mufacet.pl._scatter import scatter_numbers
 from mufacet.pl._text import label
+from mufacet.pl._values import affordable_cells, read_features
 from mufacet.pl._view import View, shared_basis, view
 
 _MAX_FEATURES = 30
 _N_BINS = 20
-_LAZY_BLOCKS = 32
 
 
 def imputation(
@@ -72,17 +71,15 @@ def imputation(
     n_features = sum(map(len, located.values()))
     if n_features > _MAX_FEATURES:
         raise ValueError(f"{n_features} features exceed the limit of {_MAX_FEATURES} in one figure. Plot fewer.")
-    readers = {name: layer_reader(sources[name], layer) for name in located}
-    rows = {name: rows_in(data, sources[name]) for name in located}
-    among = np.unique(np.concatenate([_affordable(readers[name], rows[name]) for name in located]))
+    among = np.all([affordable_cells(data, sources[name], layer) for name in located], axis=0)
+    among &= np.any([rows_in(data, sources[name]) >= 0 for name in located], axis=0)
     shown = view(data, shared_basis(data, basis), np.zeros(data.n_obs, dtype=np.int64), random_state, among)
 
-    axes = panels(ax, 3 * n_features, (3.1, 2.6))
-    free = iter(axes)
+    pairs = []
     for name, positions in located.items():
-        source, own = sources[name], rows[name][shown.rows]
-        observed, depth = _values(source, find_counts(source, None, "counts").reader, own, positions)
-        estimated, estimated_depth = _values(source, readers[name], own, positions)
+        source, own = sources[name], rows_in(data, sources[name])[shown.rows]
+        observed, depth = read_features(find_counts(source, None, "counts").reader, own, positions)
+        estimated, estimated_depth = read_features(layer_reader(source, layer), own, positions)
         if source.kind == "atac":
             observed = np.sign(observed)
         else:
@@ -90,39 +87,16 @@ def imputation(
             observed, estimated = observed * typical / depth, estimated * typical / estimated_depth
         for i, position in enumerate(positions):
             title = f"{label(source.var.index[position], 26)} ({label(name, 10)})"
-            _draw([next(free) for _ in range(3)], shown, observed[:, i], estimated[:, i], title)
+            pairs.append((observed[:, i], estimated[:, i], title))
+    with fitted_panels(ax, [(2.3, 2.1)] * 3 * n_features) as axes:
+        for i, pair in enumerate(pairs):
+            _draw(axes[3 * i : 3 * i + 3], shown, *pair)
     return finish(axes, show)
-
-
-def _affordable(reader: RowReader, rows: np.ndarray) -> np.ndarray:
-    """Return the cells to draw from: of a lazy layer, those in a few blocks, as any cell costs its whole block."""
-    n_blocks = -(-reader.n_rows // reader.block_rows)
-    stride = 1 if reader.in_memory else max(1, min(n_blocks // _LAZY_BLOCKS, reader.n_rows // MAX_POINTS))
-    return np.flatnonzero((rows >= 0) & (rows // reader.block_rows % stride == 0))
-
-
-def _values(source: Source, reader: RowReader, rows: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return some features' values and each cell's total; NaN where a cell lacks the modality."""
-    values, sizes = np.full((len(rows), len(features)), np.nan), np.full((len(rows), 1), np.nan)
-    everything = np.ones(len(source.columns), dtype=np.float32)
-    for cells, block in read_blocks(reader, rows):
-        chosen, totals = block[:, features], block @ everything
-        measured = totals > 0
-        values[cells[measured]] = (chosen if isinstance(chosen, np.ndarray) else chosen.toarray())[measured]
-        sizes[cells[measured], 0] = totals[measured]
-    return values, sizes
 
 
 def _draw(axes: list[Axes], shown: View, observed: np.ndarray, estimated: np.ndarray, title: str) -> None:
     for panel, values, kind in zip(axes, (observed, estimated), ("observed", "imputed")):
-        known = ~np.isnan(values)
-        positive = values[values > 0]
-        # Zeros go underneath, or sparse counts would vanish; among the rest the order stays random.
-        order = np.flatnonzero(known)[np.argsort(values[known] > 0, kind="stable")]
-        limit = np.quantile(positive, 0.99) if len(positive) else 1
-        x, y = shown.points[order].T
-        dots = panel.scatter(x, y, point_size(len(values)), values[order], vmin=0, vmax=limit, lw=0, rasterized=True)
-        panel.figure.colorbar(dots, ax=panel, shrink=0.7).ax.tick_params(labelsize=8)
+        scatter_numbers(panel, shown.points, values)
         shown.decorate(panel)
         panel.set_title(f"{title}\n{kind}", fontsize=9)
 
@@ -132,4 +106,8 @@ def _draw(axes: list[Axes], shown: View, observed: np.ndarray, estimated: np.nda
     errors = [1.96 * observed[cells].std() / np.sqrt(len(cells)) for cells in bins]
     axes[2].axline((0, 0), slope=1, color="0.6", linewidth=0.8)
     axes[2].errorbar(predicted, seen, errors, fmt="o", markersize=3, linewidth=0.8)
-    axes[2].set(xlabel="Imputed, mean of a bin", ylabel="Observed, mean ± 95%")
+    axes[2].set_xlabel("Imputed, mean of a bin", fontsize=8)
+    axes[2].set_ylabel("Observed, mean ± 95%", fontsize=8)
+    axes[2].set_title(f"{title}\ncalibration", fontsize=9)
+    axes[2].tick_params(labelsize=8)
+    axes[2].locator_params(nbins=4)

@@ -3,14 +3,17 @@
 UMAP is run here on whole arrays, because umap-learn compiles for longer than a plot should take.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from scipy.sparse import coo_matrix
 
-from mufacet._linalg.neighbors import neighbor_graph
+from mufacet._linalg.neighbors import NeighborIndex, neighbor_graph
 
 MAX_CELLS = 15_000
 _N_NEIGHBORS = 14
+_N_GUIDES = 7
 _N_EPOCHS = 200
 _N_NEGATIVES = 5
 # The curve 1 / (1 + a d^2b) that scanpy's default min_dist of 0.5 gives.
@@ -18,11 +21,18 @@ _A, _B = 0.583, 1.334
 
 
 def layout(points: np.ndarray, seed: int = 0) -> np.ndarray:
-    """Place points in the plane: by UMAP, or as they are if they have at most two dimensions."""
-    rng = np.random.default_rng(seed)
-    if points.shape[1] == 1:
+    """Place points in the plane: by UMAP (McInnes et al. 2018), or as they are if they have at most two dimensions."""
+    points = np.ascontiguousarray(points, np.float32)
+    return _layout(points.tobytes(), points.shape[1], seed).copy()
+
+
+# A notebook draws one embedding again and again, by gene after gene. The key is the content, so it cannot go stale.
+@lru_cache(maxsize=4)
+def _layout(content: bytes, n_dimensions: int, seed: int) -> np.ndarray:
+    points, rng = np.frombuffer(content, np.float32).reshape(-1, n_dimensions), np.random.default_rng(seed)
+    if n_dimensions == 1:
         return np.column_stack([points, rng.normal(size=len(points))])
-    if points.shape[1] == 2 or len(points) < 3:
+    if n_dimensions == 2 or len(points) < 3:
         return points[:, :2]
     centered = points - points.mean(axis=0)
     start = centered @ np.linalg.eigh(centered.T @ centered)[1][:, :-3:-1]
@@ -31,6 +41,16 @@ def layout(points: np.ndarray, seed: int = 0) -> np.ndarray:
     position = (start[:, 0] + 1j * start[:, 1]).astype(np.complex64)
     _optimize(position, _fuzzy_graph(points, seed), rng)
     return np.column_stack([position.real, position.imag])
+
+
+def extend(anchors: np.ndarray, places: np.ndarray, points: np.ndarray, seed: int = 0) -> np.ndarray:
+    """Place more points among the anchors that are nearest to them, given the anchors' places in the plane."""
+    rng = np.random.default_rng(seed)
+    near = places[NeighborIndex(torch.tensor(anchors), seed).neighbors(torch.tensor(points), _N_GUIDES)[0].numpy()]
+    # The mean of anchors on two islands would lie in the sea, so the half that lie far from the nearest are ignored.
+    distances = np.linalg.norm(near - near[:, :1], axis=2)
+    weights = rng.exponential(size=distances.shape) * (distances <= np.median(distances, axis=1, keepdims=True))
+    return np.einsum("ck,ckd->cd", weights / weights.sum(axis=1, keepdims=True), near)
 
 
 def _fuzzy_graph(points: np.ndarray, seed: int) -> coo_matrix:

@@ -10,9 +10,9 @@ from mufacet._checks import check_count
 from mufacet._data.lookup import Data
 from mufacet._scmnmf.informative import best_features
 from mufacet._scmnmf.results import Wanted, choose_factors, stored_loadings, stored_result, stored_scores
-from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._canvas import finish_panels, fitted_panels
 from mufacet.pl._colors import palette
-from mufacet.pl._text import inches, label, labels
+from mufacet.pl._text import label, labels
 
 N_DEFAULT_FACTORS = 4
 MAX_FEATURES = 100
@@ -44,8 +44,9 @@ def loadings(
     n_top
         The number of features in a panel, at most 100.
     order
-        ``"informative"`` ranks features as :func:`~mufacet.tl.informative_features` does. ``"loading"`` ranks them
-        by size, which puts abundant genes first in many factors.
+        What is drawn and sorted by. ``"informative"`` is the score of :func:`~mufacet.tl.informative_features`: the
+        loading times the log of its enrichment over the mean cell. ``"loading"`` is the loading itself, which puts
+        abundant genes first in many factors.
     ax
         The axes to draw on, one for each panel.
     show
@@ -70,19 +71,17 @@ def loadings(
     names = result["variance_explained"].index
     chosen = list(names[:N_DEFAULT_FACTORS]) if factors is None else choose_factors(names, factors)
     pairs = list(product(tables, chosen))
-    scores = {
-        name: table if order == "loading" else stored_scores(result, table, "factor") for name, table in tables.items()
-    }
-    largest = [
-        tables[name][factor].iloc[best_features(scores[name][factor].to_numpy(), n_top)] for name, factor in pairs
-    ]
-    width = 1.6 + inches(text for top in largest for text in labels(top.index))
-    axes = panels(ax, len(pairs), (width, 0.9 + 0.16 * n_top), n_columns=min(len(chosen), 5))
-    colors = dict(zip(tables, palette(len(tables))))
-    for each, (modality, factor), top in zip(axes, pairs, largest):
-        each.barh(range(len(top)), top.to_numpy(), color=colors[modality])
-        each.set_yticks(range(len(top)), labels(top.index), fontsize=8)
-        each.set(xlabel="Loading", xlim=(0, None), ylim=(n_top - 0.5, -0.5))
-        each.xaxis.set_major_locator(MaxNLocator(3))
-        each.set_title(f"Factor {factor.removeprefix('factor_')}, {label(modality, 16)}", fontsize=10)
+    informative = order == "informative"
+    scores = {name: stored_scores(result, table, "factor") if informative else table for name, table in tables.items()}
+    colors = dict(zip(tables, palette(len(tables)), strict=True))
+    with fitted_panels(ax, [(1.4, 0.1 + 0.16 * n_top)] * len(pairs), min(len(chosen), 5)) as axes:
+        for each, (modality, factor) in zip(axes, pairs, strict=True):
+            top = scores[modality][factor].iloc[best_features(scores[modality][factor].to_numpy(), n_top)]
+            each.barh(range(len(top)), top.to_numpy(), color=colors[modality])
+            each.set_yticks(range(len(top)), labels(top.index))
+            each.set(xlim=(0, None), ylim=(n_top - 0.5, -0.5))
+            each.tick_params(labelsize=8)
+            each.xaxis.set_major_locator(MaxNLocator(2))
+            each.set_xlabel("Loading \N{MULTIPLICATION SIGN} log enrichment" if informative else "Loading", fontsize=8)
+            each.set_title(f"Factor {factor.removeprefix('factor_')}, {label(modality, 16)}", fontsize=10)
     return finish_panels(axes, show)

@@ -10,6 +10,7 @@ from matplotlib.patheffects import withStroke
 from mufacet._biology.selection import categories, clustering_keys
 from mufacet._data.lookup import Data
 from mufacet.pl._canvas import finish, panel
+from mufacet.pl._cells import is_cell
 from mufacet.pl._colors import MISSING, category_colors
 from mufacet.pl._text import inches, label, labels
 
@@ -32,7 +33,7 @@ def sankey(
     Parameters
     ----------
     data
-        The cells. Those with no label in a column are shown as ``NA``.
+        The cells. Those with no label in a column are shown as ``NA``, and barcodes that are no cell are left out.
     keys
         Two or more ``obs`` columns of at most 100 values, from left to right. By default every clustering that
         mufacet has stored.
@@ -57,12 +58,13 @@ def sankey(
     keys = clustering_keys(data, keys)
     if len(keys) < 2:
         raise ValueError(f"A Sankey plot needs two clusterings, and there is only {keys[0]!r}. Name them in `keys=`.")
-    codes, names, colors = zip(*(_nodes(data, key) for key in keys))
+    cells = is_cell(data, keys[0])
+    codes, names, colors = zip(*(_nodes(data, key, cells) for key in keys))
     flows = [
         np.bincount(left * (right.max() + 1) + right, minlength=(left.max() + 1) * (right.max() + 1)).reshape(
             left.max() + 1, -1
         )
-        * (_FLOW_INCHES / data.n_obs)
+        * (_FLOW_INCHES / cells.sum())
         for left, right in pairwise(codes)
     ]
     sizes = [flows[0].sum(axis=1), *(flow.sum(axis=0) for flow in flows)]
@@ -93,10 +95,10 @@ def sankey(
     return finish(ax, show)
 
 
-def _nodes(data: Data, key: str) -> tuple[np.ndarray, list[str], np.ndarray]:
+def _nodes(data: Data, key: str, cells: np.ndarray) -> tuple[np.ndarray, list[str], np.ndarray]:
     """Return each cell's node, and the name and colour of each node that has cells."""
     column = categories(data, key, _MAX_CLUSTERS)
-    codes, present = pd.factorize(column.codes, sort=True)
+    codes, present = pd.factorize(column.codes[cells], sort=True)
     colors = np.array([*category_colors(data, key, len(column.categories)), MISSING])
     return codes, labels(np.array([*column.categories, "NA"], dtype=object)[present]), colors[present]
 

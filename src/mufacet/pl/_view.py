@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from mufacet import _keys
-from mufacet._data.lookup import Data, get_embedding
+from mufacet._data.lookup import Data, get_embedding, obs_column
 from mufacet._results.stored import facet_columns
+from mufacet.pl._cells import is_cell
 from mufacet.pl._scatter import MAX_POINTS, drawn_cells
 from mufacet.pl._text import label
 
@@ -22,7 +24,7 @@ class View(NamedTuple):
     def decorate(self, ax: Axes) -> None:
         """Name the axes, whose units mean nothing."""
         ax.set(xticks=[], yticks=[])
-        ax.set_xlabel(label(self.name, 48), fontsize=8, color="0.4")
+        ax.set_xlabel(label(self.name, 48), fontsize=8, color="0.4", labelpad=0)
         ax.spines[:].set_visible(False)
 
 
@@ -40,13 +42,34 @@ def shared_basis(data: Data, basis: str | None, preferred: str = _keys.SCMCS) ->
 
 
 def view(data: Data, basis: str, codes: np.ndarray, seed: int, among: np.ndarray | None = None) -> View:
-    """Lay out a sample of the cells (of those at ``among``) that keeps the rare ones of ``codes``."""
-    points = get_embedding(data, basis)
-    among = np.arange(len(points)) if among is None else among
-    if points.shape[1] == 2 or "umap" in basis:
-        rows = among[drawn_cells(codes[among], MAX_POINTS, seed)]
-        return View(rows, points[rows, :2], basis)
-    from mufacet.pl._layout import MAX_CELLS, layout  # Imports torch, which a stored UMAP does not need.
+    """Lay out a sample of the cells (of those marked in ``among``) that keeps the rare ones of ``codes``."""
+    key = basis.removeprefix("X_")
+    points, placed = _points(data, basis)
+    placed &= is_cell(data, key)
+    cells = np.flatnonzero(placed if among is None else placed & among)
+    if not len(cells):
+        raise ValueError(f"None of these barcodes is a cell with a place in obsm[{basis!r}].")
+    if points.shape[1] <= 2 or "umap" in basis.lower():
+        rows = cells[drawn_cells(codes[cells], MAX_POINTS, seed)]
+        jitter = np.random.default_rng(seed).normal(size=len(rows))
+        return View(rows, np.column_stack([points[rows, :2], jitter])[:, :2], basis)
+    from mufacet.pl._layout import MAX_CELLS, extend, layout  # Imports torch, which a stored UMAP does not need.
 
-    rows = among[drawn_cells(codes[among], MAX_CELLS, seed)]
-    return View(rows, layout(points[rows], seed), f"UMAP of {basis}" if points.shape[1] > 2 else basis)
+    # The embedding's own clusters choose the cells that shape the picture, so it is the same whatever colours it.
+    own = pd.factorize(obs_column(data, key))[0] if key in data.obs.columns else codes
+    anchors = np.flatnonzero(placed)[drawn_cells(own[placed], MAX_CELLS, seed)]
+    places = np.full((len(points), 2), np.nan, np.float32)
+    places[anchors] = layout(points[anchors], seed)
+    rows = cells[drawn_cells(codes[cells], MAX_POINTS, seed)]
+    others = np.setdiff1d(rows, anchors)
+    if len(others):
+        places[others] = extend(points[anchors], places[anchors], points[others], seed)
+    return View(rows, places[rows], f"UMAP of {basis}")
+
+
+def _points(data: Data, basis: str) -> tuple[np.ndarray, np.ndarray]:
+    """Give an embedding, and which rows it places: a UMAP of the real cells alone has NaN for the rest."""
+    stored = data.obsm.get(basis)
+    if isinstance(stored, np.ndarray) and stored.ndim == 2:
+        return stored.astype(np.float32, copy=False), np.isfinite(stored).all(axis=1)
+    return get_embedding(data, basis), np.ones(data.n_obs, bool)
