@@ -31,7 +31,8 @@ class _Name(Annotation):
     def draw(self, renderer: RendererBase) -> None:
         taken = [name.box for name in self.earlier if name.box is not None]
         self.box = None
-        for self.xyann in self.offsets if self.get_visible() else ():
+        for offset in self.offsets if self.get_visible() else ():
+            self.xyann = offset
             box = self.get_window_extent(renderer).padded(renderer.points_to_pixels(0.7))
             if not box.count_overlaps(taken):
                 self.box = box

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from mufacet import _keys
+from mufacet._biology.selection import readable_names
 from mufacet._checks import check_count
 from mufacet._data.lookup import Data, as_list, get_embedding
 from mufacet._data.sources import find_sources
@@ -115,7 +116,7 @@ def _names(data: Data, key: str, chosen: list[str], n_top: int) -> list[str]:
     has_loadings = n_top and any(key in source.adata.varm for source in sources.values())
     tables = stored_loadings(data, key) if has_loadings else {}
     scores = {
-        name: stored_scores(result, tables[name], "factor")
+        name: stored_scores(result, tables[name].set_axis(readable_names(sources[name].var)), "factor")
         for name in sorted(tables, key=lambda name: sources[name].kind != "rna")
     }
     names = []

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 from mufacet import _keys
 from mufacet._biology.layers import layer_reader, rows_in
-from mufacet._biology.selection import Features, locate
+from mufacet._biology.selection import Features, locate, readable_names
 from mufacet._data.counts import find_counts
 from mufacet._data.lookup import Data
 from mufacet._data.sources import find_sources
@@ -86,7 +86,7 @@ def imputation(
             typical = np.nanmedian(depth)
             observed, estimated = observed * typical / depth, estimated * typical / estimated_depth
         for i, position in enumerate(positions):
-            title = f"{label(source.var.index[position], 26)} ({label(name, 10)})"
+            title = f"{label(readable_names(source.var)[position], 26)} ({label(name, 10)})"
             pairs.append((observed[:, i], estimated[:, i], title))
     with fitted_panels(ax, [(2.3, 2.1)] * 3 * n_features) as axes:
         for i, pair in enumerate(pairs):

@@ -6,8 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mufacet import _keys
+from mufacet._biology.selection import readable_names
 from mufacet._checks import check_count
 from mufacet._data.lookup import Data
+from mufacet._data.sources import find_sources
 from mufacet._scmnmf.informative import best_features
 from mufacet._scmnmf.results import Wanted, choose_factors, stored_loadings, stored_result, stored_scores
 from mufacet.pl._canvas import finish_panels, fitted_panels
@@ -73,6 +75,8 @@ def loadings(
     pairs = list(product(tables, chosen))
     informative = order == "informative"
     scores = {name: stored_scores(result, table, "factor") if informative else table for name, table in tables.items()}
+    sources = find_sources(data)
+    scores = {name: table.set_axis(readable_names(sources[name].var)) for name, table in scores.items()}
     colors = dict(zip(tables, palette(len(tables)), strict=True))
     with fitted_panels(ax, [(1.4, 0.1 + 0.16 * n_top)] * len(pairs), min(len(chosen), 5)) as axes:
         for each, (modality, factor) in zip(axes, pairs, strict=True):

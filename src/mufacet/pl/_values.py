@@ -9,7 +9,7 @@ import pandas as pd
 
 from mufacet import _keys
 from mufacet._biology.layers import layer_reader, read_blocks, rows_in
-from mufacet._biology.selection import categories
+from mufacet._biology.selection import categories, readable_names
 from mufacet._data.kinds import resolve_name
 from mufacet._data.lookup import Data, find_obs_column, get_embedding, modalities_of, run_first
 from mufacet._data.names import find_features
@@ -127,7 +127,7 @@ def feature_columns(
         unit = "Chance of being open" if is_estimate else "Value in X"
     placed = np.full((len(positions), data.n_obs), np.nan, np.float32)
     placed[:, cells] = values.T
-    names = source.var.index
+    names = readable_names(source.var)
     return {
         position: Column("", f"{label(names[position], 26)} ({label(source.name, 10)})", column, unit)
         for position, column in zip(positions, placed, strict=True)
