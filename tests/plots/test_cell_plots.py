@@ -137,7 +137,7 @@ def test_added_points_land_on_an_island_and_not_between_two():
     anchors, points = rng.normal(size=(2, 200, 5)).astype(np.float32)
     places = np.column_stack([100 * (anchors[:, 0] > 0), rng.random(200)])
     x = extend(anchors, places, points)[:, 0]
-    assert np.mean(np.minimum(x, 100 - x) < 1e-6) > 0.95
+    assert np.mean(np.minimum(x, 100 - x) < 1e-6) == 1
     assert np.mean((x > 50) == (points[:, 0] > 0)) > 0.8
 
 
@@ -147,8 +147,12 @@ def test_factors_are_named_and_averaged_by_each_column(mdata):
         scores = pd.DataFrame(mdata.obsm["X_scmnmf"][N_EMPTY:, [2, 0]])
         means = scores.groupby(mdata.obs[column].cat.codes.to_numpy()[N_EMPTY:]).mean()
         np.testing.assert_allclose(ax.images[0].get_array(), (means / means.max()).T, rtol=1e-5)
-    best = mf.tl.informative_features(mdata, by="factor", modalities="rna", n_top=3).query("group == 'factor_1'")
-    assert ticks(usages[0])[1].startswith(f"1: {', '.join(best['feature'])}")
+    best = mf.tl.informative_features(mdata, by="factor", n_top=3).groupby(["group", "modality"])["feature"]
+    explained = mdata.uns["scmnmf"]["variance_explained"]
+    for modality, prefix in {"rna": ": ", "adt": "adt: "}.items():
+        factor = explained[modality].idxmax()
+        (name,) = ticks(mf.pl.factors(mdata, factors=factor, show=False)[0])
+        assert name.startswith(f"{factor[-1]}: ") and prefix + ", ".join(best.get_group((factor, modality))) in name
     assert ticks(mf.pl.factors(mdata, n_top=0, show=False)[0]) == list("12345")
 
 

@@ -47,8 +47,9 @@ def extend(anchors: np.ndarray, places: np.ndarray, points: np.ndarray, seed: in
     """Place more points among the anchors that are nearest to them, given the anchors' places in the plane."""
     rng = np.random.default_rng(seed)
     near = places[NeighborIndex(torch.tensor(anchors), seed).neighbors(torch.tensor(points), _N_GUIDES)[0].numpy()]
-    # The mean of anchors on two islands would lie in the sea, so the half that lie far from the nearest are ignored.
-    distances = np.linalg.norm(near - near[:, :1], axis=2)
+    # The mean of anchors on two islands would lie in the sea, so only the half round their medoid count.
+    between = np.linalg.norm(near[:, None] - near[:, :, None], axis=3)
+    distances = between[np.arange(len(near)), between.sum(axis=2).argmin(axis=1)]
     weights = rng.exponential(size=distances.shape) * (distances <= np.median(distances, axis=1, keepdims=True))
     return np.einsum("ck,ckd->cd", weights / weights.sum(axis=1, keepdims=True), near)
 
