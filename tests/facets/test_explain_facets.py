@@ -73,10 +73,47 @@ def test_the_page_is_drawn_from_a_saved_file_and_goes_with_its_facets(faceted, n
     axes[0].figure.canvas.draw()
     assert len(axes) == 4 * len(numbers)
     assert len(axes[0].collections[0].get_offsets()) == 500
-    best = tables["markers"].query("facet == 'facet_1' and group == '0'").nlargest(1, "score")["feature"].item()
-    assert axes[1].get_yticklabels()[0].get_text().startswith(best)
+    best = tables["markers"].query("facet == 'facet_1' and group == '0' and rank == 1")
+    shown = {text.get_text() for text in axes[1].get_yticklabels()[:2]}
+    assert shown == set(best["feature"] + " (" + best["modality"] + ")")
     assert axes[2].get_yticklabels()[0].get_text() == "cell_type"
     plt.close(axes[0].figure)
+
+
+def test_only_the_users_columns_are_annotations(faceted):
+    mdata = faceted.copy()
+    for key in ("other", "named"):
+        mf.tl.alternative_clusterings(mdata, n_clusters=[3], use_rep="X_pca", key_added=key)
+    mdata.obs["named_1"] = mdata.obs["named_1"].cat.rename_categories(["B", "T", "NK"])
+    columns = set(mf.tl.explain_facets(mdata)["associations"]["column"])
+    assert columns == {"cell_type", "state", "adt:_dose $x^$", "named_1"}
+    mf.tl.explain_facets(mdata, obs_keys="other_1")
+    assert mf.pl.facets(mdata, show=False)[2].get_yticklabels()[0].get_text() == "other_1"
+    plt.close()
+
+
+def test_a_gene_that_every_cell_has_is_not_shown_as_a_marker(faceted):
+    mdata = faceted.copy()
+    counts, raised = mdata["rna"].X.toarray(), (mdata.obs["facet_1"] == "0").to_numpy()
+    counts[:, 0] = np.random.default_rng(0).poisson(counts.sum(axis=1) * np.where(raised, 0.6, 0.1))
+    mdata["rna"].X, abundant = counts, mdata["rna"].var_names[0]
+    assert mf.tl.markers(mdata, "facet_1", modalities=["rna"], key_added=None)["feature"][0] == abundant
+    mf.tl.explain_facets(mdata, modalities=["rna"])
+    shown = [text.get_text() for text in mf.pl.facets(mdata, show=False)[1].get_yticklabels()]
+    assert len(shown) > 5 and f"{abundant} (rna)" not in shown
+    plt.close()
+
+
+def test_barcodes_without_a_label_change_no_table(faceted):
+    mdata = faceted.copy()
+    for facet in ("facet_1", "facet_2"):
+        mdata.obs.loc[mdata.obs_names[:50], facet] = np.nan
+        mdata.obsm[f"X_{facet}"][:50] = 0
+    tables, expected = mf.tl.explain_facets(mdata), mf.tl.explain_facets(mdata[50:].copy())
+    for name in ("quality", "diversity", "associations"):
+        pd.testing.assert_frame_equal(tables[name], expected[name], atol=1e-5)
+    assert len(mf.pl.facets(mdata, show=False)[0].collections[0].get_offsets()) == 450
+    plt.close()
 
 
 def test_bad_input_is_refused(faceted):
@@ -84,5 +121,5 @@ def test_bad_input_is_refused(faceted):
         mf.tl.explain_facets(mf.datasets.simulate(30))
     with pytest.raises(KeyError, match=r"'age'.*'cell_type'"):
         mf.tl.explain_facets(faceted, obs_keys="age")
-    with pytest.raises(ValueError, match="another kind of result"):
+    with pytest.raises(ValueError, match=r"tl\.alternative_clusterings"):
         mf.tl.explain_facets(faceted, key_added="facet")

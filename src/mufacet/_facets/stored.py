@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mufacet._data.lookup import Data
+from mufacet._results.ownership import records_of
 from mufacet._results.stored import facet_columns, get_result
 
 
@@ -24,3 +25,13 @@ def stored_facets(data: Data, key: str) -> tuple[Mapping[str, Any], list[str]]:
         reason = result["summary"] if result["evidence"].empty else "Their columns are gone from obs."
         raise ValueError(f"There are no facets under {key!r}. {reason} Run mufacet.tl.alternative_clusterings again.")
     return result, facets
+
+
+def own_columns(data: Data) -> set[str]:
+    """List the ``obs`` columns that mufacet wrote. Clusters that the user has named count as annotations."""
+    return {
+        entry.name
+        for record in records_of(data).values()
+        for entry in record.fields
+        if entry.slot == "obs" and not record.is_edited(data, entry)
+    }

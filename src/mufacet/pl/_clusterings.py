@@ -9,16 +9,12 @@ from mufacet._biology.selection import clustering_keys
 from mufacet._checks import check_count
 from mufacet._data.lookup import Data
 from mufacet.pl._canvas import finish_panels, fitted_panels
-from mufacet.pl._cluster_names import name_clusters
 from mufacet.pl._colors import category_colors
-from mufacet.pl._scatter import scatter_categories, scatter_numbers
-from mufacet.pl._text import legend
+from mufacet.pl._scatter import draw_labels, scatter_numbers
 from mufacet.pl._values import Column, Feature, affordable_cells, feature_columns, find_columns
 from mufacet.pl._view import View, shared_basis, view
 
 _MAX_PANELS = 100
-_MAX_LEGEND = 100
-_SHORT_NAME = 3
 
 
 def clusterings(
@@ -110,13 +106,8 @@ def clusterings(
 def _draw(ax: Axes, data: Data, column: Column, shown: View) -> None:
     values = column.values
     if isinstance(values, pd.Categorical):
-        colors, codes = category_colors(data, column.key, len(values.categories)), values.codes[shown.rows]
-        scatter_categories(ax, shown.points, codes, colors)
-        present = np.setdiff1d(codes, [-1])
-        if 0 < len(present) <= _MAX_LEGEND:
-            legend(ax, values.categories[present], [colors[code] for code in present])
-        if all(len(str(name)) <= _SHORT_NAME for name in values.categories[present]):
-            name_clusters(ax, shown.points, codes, values.categories)
+        colors = category_colors(data, column.key, len(values.categories))
+        draw_labels(ax, shown.points, values.codes[shown.rows], values.categories, colors)
     else:
         scatter_numbers(ax, shown.points, values[shown.rows], column.unit)
     shown.decorate(ax)

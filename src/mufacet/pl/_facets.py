@@ -1,6 +1,6 @@
 """Every facet and what it means, on one page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,16 +8,23 @@ from matplotlib.axes import Axes
 
 from mufacet import _keys
 from mufacet._biology.selection import categories
-from mufacet._data.lookup import Data, get_embedding
-from mufacet._facets.stored import explanation_key, stored_facets
+from mufacet._biology.specificity import most_specific
+from mufacet._data.lookup import Data
+from mufacet._data.sources import find_sources
+from mufacet._facets.stored import explanation_key, own_columns, stored_facets
 from mufacet._results.stored import get_result
-from mufacet.pl._canvas import finish, panels
+from mufacet.pl._canvas import finish, fitted_panels
 from mufacet.pl._colors import MISSING, category_colors
-from mufacet.pl._scatter import scatter_categories
-from mufacet.pl._text import label, labels, legend
+from mufacet.pl._scatter import draw_labels
+from mufacet.pl._text import label, labels
+from mufacet.pl._view import view
 
-_BAR_COLOUR = "#607080"
-_MAX_BARS = 14
+_BAR_COLOR = "#607080"
+_BAR_INCHES = 0.15
+# The markers of a facet with few clusters, and of one with many.
+_USUAL_BARS, _MAX_BARS = 18, 30
+# A marker is left out if its specificity is less than this share of the best in its modality.
+_MIN_SPECIFICITY = 0.1
 _ANNOTATIONS = 6
 _PANELS = 4
 
@@ -27,10 +34,13 @@ def facets(
     *,
     key: str = _keys.FACET,
     explanation: str | None = None,
+    random_state: int = 0,
     ax: Sequence[Axes] | np.ndarray | None = None,
     show: bool | None = None,
 ) -> list[Axes] | None:
     """Draw a row for each facet: its subspace, its markers, the annotations that it goes with, and its scores.
+
+    The markers are each cluster's most specific ones. A cluster with none that the other cells lack shows none.
 
     Parameters
     ----------
@@ -40,6 +50,8 @@ def facets(
         The ``key_added`` of the first.
     explanation
         The ``key_added`` of the second, if it was given one.
+    random_state
+        Seed of the layout of a subspace with more than two dimensions.
     ax
         Axes to draw on, four for each facet.
     show
@@ -62,44 +74,64 @@ def facets(
     """
     result, columns = stored_facets(data, key)
     tables = get_result(data, explanation or explanation_key(key), "tl.explain_facets")
-    axes = panels(ax, _PANELS * len(columns), (3.5, 3.2), n_columns=_PANELS)
-    for number, facet in enumerate(columns):
-        cells, markers, annotations, scores = axes[_PANELS * number : _PANELS * (number + 1)]
-        clusters = categories(data, facet)
-        colors = category_colors(data, facet, len(clusters.categories))
-        evidence = result["evidence"].loc[facet]
-        own = {name: tables[name][tables[name]["facet"] == facet] for name in ("markers", "modalities", "associations")}
+    kinds = {name: source.kind for name, source in find_sources(data).items()}
+    # 0.1 stored the associations with mufacet's own columns too.
+    hidden = set() if "obs_keys" in tables["params"] else own_columns(data)
+    parts = ("markers", "modalities", "associations")
+    own = {facet: {name: tables[name][tables[name]["facet"] == facet] for name in parts} for facet in columns}
+    clusters = {facet: categories(data, facet) for facet in columns}
+    best = {facet: _best_markers(own[facet], clusters[facet].categories.astype(str), kinds) for facet in columns}
+    views = {facet: view(data, _keys.embedding(facet), clusters[facet].codes, random_state) for facet in columns}
 
-        points = get_embedding(data, _keys.embedding(facet))
-        scatter_categories(cells, np.pad(points, ((0, 0), (0, 1))), clusters.codes, colors)
-        legend(cells, list(clusters.categories), colors)
-        cells.set_title(f"{label(facet)}: {evidence['strength']:.0%} of variance", fontsize=10, fontweight="bold")
-        cells.set_xlabel("first two axes of its subspace", fontsize=8)
+    heights = [max(2.6, _BAR_INCHES * len(best[facet]), _BAR_INCHES * (7 + 2 * len(columns))) for facet in columns]
+    sizes = [size for height in heights for size in [(height, height), (1.9, height), (1.6, 1.4), (1.8, height)]]
+    with fitted_panels(ax, sizes, _PANELS) as axes:
+        for number, facet in enumerate(columns):
+            cells, markers, annotations, scores = axes[_PANELS * number : _PANELS * (number + 1)]
+            names, shown, evidence = clusters[facet].categories, views[facet], result["evidence"].loc[facet]
+            colors = category_colors(data, facet, len(names))
+            draw_labels(cells, shown.points, clusters[facet].codes[shown.rows], names, colors)
+            shown.decorate(cells)
+            cells.set_title(f"{label(facet)}: {evidence['strength']:.0%} of variance", fontsize=10, fontweight="bold")
 
-        _draw_markers(markers, own["markers"], dict(zip(clusters.categories.astype(str), colors, strict=True)))
-        strongest = own["associations"].head(_ANNOTATIONS)
-        _bars(annotations, strongest["column"], strongest["association"], _BAR_COLOUR, "annotations")
-        annotations.set_xlim(0, 1)
-        annotations.set_xlabel("association (0 is chance)", fontsize=8)
-        _draw_scores(scores, facet, evidence, tables["quality"].loc[facet], tables["diversity"], own["modalities"])
+            _draw_markers(markers, best[facet], dict(zip(names.astype(str), colors, strict=True)), len(kinds) > 1)
+            associations = own[facet]["associations"]
+            strongest = associations[~associations["column"].isin(hidden)].head(_ANNOTATIONS)
+            _bars(annotations, strongest["column"], strongest["association"], _BAR_COLOR, "annotations")
+            annotations.set(xlim=(0, 1), xticks=[0, 0.5, 1])
+            annotations.set_xlabel("association (0 is chance)", fontsize=8)
+            quality, modalities = tables["quality"].loc[facet], own[facet]["modalities"]
+            _draw_scores(scores, facet, evidence, quality, tables["diversity"], modalities)
     return finish(axes, show)
 
 
 def _bars(ax: Axes, names: Sequence[str], values: Sequence[float], colors: str | list[str], title: str) -> None:
     ax.barh(range(len(names)), values, color=colors or None)
-    ax.set_yticks(range(len(names)), labels(names, 26))
+    ax.set_yticks(range(len(names)), labels(names))
     ax.set_ylim(max(len(names), _ANNOTATIONS) - 0.4, -0.6)
     ax.tick_params(labelsize=8)
     ax.set_title(title if len(names) else f"no {title}", fontsize=10)
 
 
-def _draw_markers(ax: Axes, table: pd.DataFrame, colors: dict[str, str]) -> None:
-    """Show the best few markers of each of the largest clusters, whatever their modality."""
-    best = table.sort_values("score", ascending=False).groupby("group").head(max(1, _MAX_BARS // len(colors)))
-    places = {group: place for place, group in enumerate(colors)}
-    best = best.sort_values("group", key=lambda groups: groups.map(places), kind="stable").head(_MAX_BARS)
-    names = best["feature"] + (" (" + best["modality"] + ")" if table["modality"].nunique() > 1 else "")
-    _bars(ax, names, best["log2_fold_change"], [colors.get(group, MISSING) for group in best["group"]], "markers")
+def _best_markers(tables: Mapping[str, pd.DataFrame], groups: pd.Index, kinds: Mapping[str, str]) -> pd.DataFrame:
+    """Take the most specific markers of the largest clusters, from each modality in turn."""
+    table = most_specific(tables["markers"], kinds)
+    highest = table.groupby("modality", observed=True)["specificity"].transform("max")
+    table = table[table["specificity"] >= _MIN_SPECIFICITY * highest]
+    shares = dict(zip(tables["modalities"]["modality"], tables["modalities"]["share"], strict=True))
+    turns = [-shares[name] for name in table["modality"]], table["rank"], groups.get_indexer(table["group"])
+    by_group = table.iloc[np.lexsort(turns)].groupby("group", observed=True)
+    return by_group.head(max(1, _USUAL_BARS // len(groups))).head(_MAX_BARS)
+
+
+def _draw_markers(ax: Axes, table: pd.DataFrame, colors: dict[str, str], name_modality: bool) -> None:
+    names = table.get("feature_name", table["feature"]).astype(str)
+    names += " (" + table["modality"].astype(str) + ")" if name_modality else ""
+    title = "markers" if len(table) < _MAX_BARS else f"markers of {_MAX_BARS} of {len(colors)} clusters"
+    _bars(ax, names, table["log2_fold_change"], [colors.get(group, MISSING) for group in table["group"]], title)
+    # Colours alone do not tell many clusters apart.
+    ax.bar_label(ax.containers[0], labels(table["group"], 12), padding=2, fontsize=8)  # type: ignore[arg-type]
+    ax.margins(x=0.12)
     ax.set_xlabel("log2 fold change, other facets fixed", fontsize=8)
 
 
@@ -120,7 +152,7 @@ def _draw_scores(
         other = pair.other if pair.facet == facet else pair.facet
         scores |= {f"1 - NMI, {other}": pair.one_minus_nmi, f"1 - Jaccard, {other}": pair.one_minus_jaccard}
     shown = pd.Series(scores, dtype=float).dropna()
-    _bars(ax, list(shown.index), shown.clip(0, 1).tolist(), _BAR_COLOUR, "scores")
+    _bars(ax, list(shown.index), shown.clip(0, 1).tolist(), _BAR_COLOR, "scores")
     for place, value in enumerate(shown):
         ax.text(min(max(value, 0), 1) + 0.02, place, f"{value:.2f}", va="center", fontsize=8)
     ax.set(xlim=(0, 1.2), xticks=[0, 0.5, 1])

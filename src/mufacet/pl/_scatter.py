@@ -3,13 +3,18 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import to_rgba_array
 
+from mufacet.pl._cluster_names import name_clusters
 from mufacet.pl._colors import MISSING
+from mufacet.pl._text import legend
 
 MAX_POINTS = 50_000
+_MAX_LEGEND = 100
+_SHORT_NAME = 3
 _EXTENDS = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
 
 
@@ -34,6 +39,16 @@ def scatter_categories(ax: Axes, points: np.ndarray, codes: np.ndarray, colors: 
     rgba = to_rgba_array([*colors, MISSING])[codes[rows]]
     ax.scatter(points[rows, 0], points[rows, 1], c=rgba, s=point_size(len(rows)), linewidths=0, rasterized=True)
     ax.set(xticks=[], yticks=[])
+
+
+def draw_labels(ax: Axes, points: np.ndarray, codes: np.ndarray, names: pd.Index, colors: list[str]) -> None:
+    """Do as :func:`scatter_categories`, with a legend, and with short names also on their clusters."""
+    scatter_categories(ax, points, codes, colors)
+    present = np.setdiff1d(codes, [-1])
+    if 0 < len(present) <= _MAX_LEGEND:
+        legend(ax, names[present], [colors[code] for code in present])
+    if all(len(str(name)) <= _SHORT_NAME for name in names[present]):
+        name_clusters(ax, points, codes, names)
 
 
 def scatter_numbers(ax: Axes, points: np.ndarray, values: np.ndarray, unit: str = "") -> None:

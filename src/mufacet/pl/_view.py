@@ -71,5 +71,5 @@ def _points(data: Data, basis: str) -> tuple[np.ndarray, np.ndarray]:
     """Give an embedding, and which rows it places: a UMAP of the real cells alone has NaN for the rest."""
     stored = data.obsm.get(basis)
     if isinstance(stored, np.ndarray) and stored.ndim == 2:
-        return stored.astype(np.float32, copy=False), np.isfinite(stored).all(axis=1)
+        return stored.astype(np.float32, copy=False), np.asarray(np.isfinite(stored).all(axis=1))
     return get_embedding(data, basis), np.ones(data.n_obs, bool)

@@ -9,11 +9,12 @@ from anndata import AnnData
 from mudata import MuData
 
 from mufacet import _keys, metrics
+from mufacet._biology.specificity import most_specific
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data, as_list, get_embedding, modalities_of, obs_column
 from mufacet._data.sources import Modalities, choose_sources
 from mufacet._facets.association import association
-from mufacet._facets.stored import explanation_key, stored_facets
+from mufacet._facets.stored import explanation_key, own_columns, stored_facets
 from mufacet._results.records import Field
 from mufacet._results.writer import Writer
 from mufacet.tl._markers import markers
@@ -43,7 +44,8 @@ def explain_facets(
     facet_key
         The ``key_added`` of that call.
     obs_keys
-        The annotations to compare the facets with. By default every column of ``obs``, the modalities' too.
+        The annotations to compare the facets with. By default every column of ``obs``, the modalities' too, that
+        mufacet did not write.
     n_top
         The most markers to list for a cluster in a modality.
     modalities, layer
@@ -59,7 +61,8 @@ def explain_facets(
 
     ``"markers"``
         The table of :func:`~mufacet.tl.markers` for each ``facet``, with the other facets and any given labels
-        held fixed.
+        held fixed. Markers are ranked by ``specificity``: how much of their level the other cells lack, times how
+        much more often they are seen in the cluster.
     ``"modalities"``
         Each modality's ``share`` of a facet's signal: the squared t statistics of the features that differ.
     ``"associations"``
@@ -90,7 +93,8 @@ def explain_facets(
         raise ValueError(f"n_top must be at least 1, not {n_top}.")
     result, facets = stored_facets(mdata, facet_key)
     columns = _annotations(mdata, facets) if obs_keys is None else as_list(obs_keys)
-    names = [source.name for source in choose_sources(mdata, modalities, any_kind=False)]
+    kinds = {source.name: source.kind for source in choose_sources(mdata, modalities, any_kind=False)}
+    names = list(kinds)
 
     with writer:
         tables = {
@@ -112,8 +116,7 @@ def explain_facets(
             )
             table.insert(0, "facet", facet)
             rising = table[(table["score"] > 0) & (table["log2_fold_change"] >= _MIN_LOG2_FOLD_CHANGE)]
-            top = rising.groupby(["group", "modality"]).head(n_top)
-            tops.append(top.assign(rank=top.groupby(["group", "modality"]).cumcount() + 1))
+            tops.append(most_specific(rising, kinds).query(f"rank <= {n_top}"))
             signal = (table["score"] ** 2).groupby(table["modality"]).sum().reindex(names, fill_value=0.0)
             share = (signal / signal.sum()).to_numpy()
             shares.append(pd.DataFrame({"facet": facet, "modality": names, "share": share}))
@@ -133,19 +136,24 @@ def explain_facets(
 
 
 def _annotations(data: Data, facets: list[str]) -> list[str]:
-    """List the columns of obs, and those that only a modality has, but for the facets' own."""
+    """List the columns of obs, and those that only a modality has, but for mufacet's own."""
     inner = [
         f"{name}:{column}"
         for name, adata in modalities_of(data).items()
         for column in adata.obs.columns
         if column not in data.obs.columns
     ]
-    own = {*facets, *map(_keys.confidence, facets)}
+    own = {*facets, *own_columns(data)}
     return [column for column in dict.fromkeys([*data.obs.columns, *inner]) if column not in own]
 
 
+def _labeled(data: Data, facets: Sequence[str]) -> np.ndarray:
+    """Give the rows that have a label in each facet; barcodes that are no cell have none."""
+    return np.flatnonzero(np.all([obs_column(data, facet).notna() for facet in facets], axis=0))
+
+
 def _associations(data: Data, facets: list[str], columns: list[str], seed: int) -> pd.DataFrame:
-    cells = np.random.default_rng(seed).permutation(data.n_obs)[:_ASSOCIATION_CELLS]
+    cells = np.random.default_rng(seed).permutation(_labeled(data, facets[:1]))[:_ASSOCIATION_CELLS]
     codes = {facet: pd.factorize(obs_column(data, facet).iloc[cells])[0] for facet in facets}
     values = {column: obs_column(data, column).iloc[cells] for column in columns}
     rows = []
@@ -159,8 +167,9 @@ def _quality(data: Data, facets: list[str], use_rep: str, seed: int) -> pd.DataF
     shared = get_embedding(data, use_rep)
     rows = []
     for facet in facets:
-        spaces = {"": get_embedding(data, _keys.embedding(facet)), "_shared": shared}
-        labels = obs_column(data, facet).to_numpy()
+        cells = _labeled(data, [facet])
+        spaces = {"": get_embedding(data, _keys.embedding(facet))[cells], "_shared": shared[cells]}
+        labels = obs_column(data, facet).to_numpy()[cells]
         if obs_column(data, facet).nunique() < 2:
             raise ValueError(f"These cells hold only one cluster of {facet!r}. Explain the facets before subsetting.")
         rows.append(
@@ -176,7 +185,7 @@ def _quality(data: Data, facets: list[str], use_rep: str, seed: int) -> pd.DataF
 def _diversity(data: Data, facets: list[str]) -> pd.DataFrame:
     rows = []
     for pair in combinations(facets, 2):
-        labels = [obs_column(data, facet) for facet in pair]
+        labels = [obs_column(data, facet).iloc[_labeled(data, pair)] for facet in pair]
         rows.append((*pair, 1 - metrics.nmi(*labels), 1 - metrics.jaccard(*labels)))
     scores = ["one_minus_nmi", "one_minus_jaccard"]
     return pd.DataFrame(rows, columns=["facet", "other", *scores]).astype(dict.fromkeys(scores, float))
