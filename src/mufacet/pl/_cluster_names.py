@@ -22,10 +22,10 @@ _OFFSETS = [(0, 0), (0, 7), (0, -8), (9, 0), (-9, 0)]
 class _Name(Annotation):
     """A name that gives way to the ``earlier`` ones. That is settled at each draw, when the panel's size is known."""
 
-    def __init__(self, text: str, xy: Any, offsets: list[tuple[int, int]], earlier: list["_Name"]) -> None:
+    def __init__(self, text: str, xy: Any, offsets: list[tuple[int, int]], earlier: list["_Name"], panel: Bbox) -> None:
         super().__init__(text, xy, offsets[0], textcoords="offset points", ha="center", va="center", fontsize=8)
         self.set(fontweight="bold", path_effects=[withStroke(linewidth=2.5, foreground="white")], in_layout=False)
-        self.offsets, self.earlier = offsets, earlier
+        self.offsets, self.earlier, self.panel = offsets, earlier, panel
         self.box: Bbox | None = None
 
     def draw(self, renderer: RendererBase) -> None:
@@ -34,7 +34,7 @@ class _Name(Annotation):
         for offset in self.offsets if self.get_visible() else ():
             self.xyann = offset
             box = self.get_window_extent(renderer).padded(renderer.points_to_pixels(0.7))
-            if not box.count_overlaps(taken):
+            if not box.count_overlaps(taken) and self.panel.y0 <= box.y0 and box.y1 <= self.panel.y1:
                 self.box = box
                 super().draw(renderer)
                 return
@@ -55,5 +55,5 @@ def name_clusters(ax: Axes, points: np.ndarray, codes: np.ndarray, names: pd.Ind
         if np.mean(codes[nearby] == code) >= min(0.6, 0.2 + 2 * share):
             # A name would hide a compact cluster, so it goes beside it.
             beside = np.median(np.abs(own - center).max(axis=1)) < reach
-            written.append(_Name(label(names[code]), center, _OFFSETS[int(beside) :], written.copy()))
+            written.append(_Name(label(names[code]), center, _OFFSETS[int(beside) :], written.copy(), ax.bbox))
             ax.add_artist(written[-1]).set_clip_on(False)

@@ -6,11 +6,13 @@ from matplotlib.collections import LineCollection
 from natsort import natsorted
 
 from mufacet._data.lookup import Data
+from mufacet._runtime.log import listing, logger
 from mufacet.pl._canvas import finish, fitted_panel
 from mufacet.pl._colors import palette
 from mufacet.pl._stored import rows_of, stored
 from mufacet.pl._text import label, labels
 
+_DEFAULT_GROUPS = 30
 _LINE_INCHES = 0.15
 _TICKS = np.array([0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.6, 1])
 
@@ -36,7 +38,7 @@ def differential_abundance(
     key
         The key of the result of :func:`~mufacet.tl.differential_abundance`.
     groups
-        The groups to draw. By default all, the most significant first.
+        The groups to draw. By default the 30 most significant, in that order.
     max_pvalue_adj
         Changes this significant are written in bold.
     ax
@@ -62,6 +64,10 @@ def differential_abundance(
     )
     table = rows_of(table, "group", groups)
     names = table["group"].unique()
+    if groups is None and len(names) > _DEFAULT_GROUPS:
+        logger.warning("Not drawing %s, which change least. Name them in `groups=`.", listing(names[_DEFAULT_GROUPS:]))
+        names = names[:_DEFAULT_GROUPS]
+        table = table[table["group"].isin(names)]
     levels = [params["reference"], *natsorted(table["condition"].unique())]
     step = len(levels) + 1
     line = {(name, level): i * step + j for i, name in enumerate(names) for j, level in enumerate(levels)}
@@ -72,6 +78,8 @@ def differential_abundance(
         donors = shares.groupby(["group", "donor"], observed=True).indices.values()
         points = shares[["x", "y"]].to_numpy(float)
         ax.add_collection(LineCollection([points[rows] for rows in donors], colors="0.8", linewidths=0.5, zorder=0))
+        for top in range(0, step * len(names), 2 * step):
+            ax.axhspan(top - 1, top + step - 1, color="0.96", linewidth=0, zorder=-1)
         dots = []
         for level, color in zip(levels, palette(len(levels))):
             own = shares[shares["condition"] == level]

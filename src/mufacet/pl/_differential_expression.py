@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from mufacet._data.kinds import resolve_name
 from mufacet._data.lookup import Data
 from mufacet._runtime.log import listing, logger
-from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._canvas import finish_panels, fitted_panels
 from mufacet.pl._stored import rows_of, stored
 from mufacet.pl._text import label, labels
 
@@ -76,12 +76,14 @@ def differential_expression(
         table = table[table["group"].isin(shown)]
 
     parts = table.groupby(["group", "condition"], sort=False, observed=True)
-    axes = panels(ax, parts.ngroups, (4.2, 3))
-    for panel, ((group, condition), rows) in zip(axes, parts):
-        _volcano(panel, rows, n_top)
-        n_down, n_up = ((rows["side"] == side).sum() for side in _COLORS)
-        panel.set_title(f"{label(group)}\n{n_down:,} down, {n_up:,} up in {label(name, 12)}", fontsize=9)
-        panel.set_xlabel(f"log2 fold change, {label(condition, 18)} over {label(params['reference'], 18)}", fontsize=8)
+    with fitted_panels(ax, [(3.8, 2.2)] * parts.ngroups) as axes:
+        for panel, ((group, condition), rows) in zip(axes, parts):
+            _volcano(panel, rows, n_top)
+            n_down, n_up = ((rows["side"] == side).sum() for side in _COLORS)
+            panel.set_title(f"{label(group)}\n{n_down:,} down, {n_up:,} up in {label(name, 12)}", fontsize=9)
+            panel.set_xlabel(
+                f"log2 fold change, {label(condition, 18)} over {label(params['reference'], 18)}", fontsize=8
+            )
     return finish_panels(axes, show)
 
 

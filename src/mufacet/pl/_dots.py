@@ -40,7 +40,7 @@ def dot_grid(
             x, y, _MAX_AREA * area[y, x], color[y, x], cmap="Reds", vmin=0, edgecolors="0.4", linewidths=0.3
         )
         ax.tick_params(labelsize=8)
-        ax.tick_params("x", labelrotation=90)
+        ax.tick_params("x", labelrotation=90 if max(map(len, columns)) > 1 else 0)
         ax.set_xticks(range(len(columns)), columns)
         ax.set_yticks(range(len(rows)), rows)
         ax.set(xlim=(-0.7, len(columns) - 0.3), ylim=(len(rows) - 0.3, -0.7))

@@ -51,7 +51,7 @@ def facets(
     explanation
         The ``key_added`` of the second, if it was given one.
     random_state
-        Seed of the layout of a subspace with more than two dimensions.
+        Seed of the UMAP of a facet with more than three clusters.
     ax
         Axes to draw on, four for each facet.
     show
@@ -81,7 +81,11 @@ def facets(
     own = {facet: {name: tables[name][tables[name]["facet"] == facet] for name in parts} for facet in columns}
     clusters = {facet: categories(data, facet) for facet in columns}
     best = {facet: _best_markers(own[facet], clusters[facet].categories.astype(str), kinds) for facet in columns}
-    views = {facet: view(data, _keys.embedding(facet), clusters[facet].codes, random_state) for facet in columns}
+    # The means of three clusters lie in a plane, where they need no UMAP.
+    views = {
+        facet: view(data, _keys.embedding(facet), labeled.codes, random_state, flat=len(labeled.categories) <= 3)
+        for facet, labeled in clusters.items()
+    }
 
     heights = [max(2.6, _BAR_INCHES * len(best[facet]), _BAR_INCHES * (7 + 2 * len(columns))) for facet in columns]
     sizes = [size for height in heights for size in [(height, height), (1.9, height), (1.6, 1.4), (1.8, height)]]
@@ -130,8 +134,10 @@ def _draw_markers(ax: Axes, table: pd.DataFrame, colors: dict[str, str], name_mo
     title = "markers" if len(table) < _MAX_BARS else f"markers of {_MAX_BARS} of {len(colors)} clusters"
     _bars(ax, names, table["log2_fold_change"], [colors.get(group, MISSING) for group in table["group"]], title)
     # Colours alone do not tell many clusters apart.
-    ax.bar_label(ax.containers[0], labels(table["group"], 12), padding=2, fontsize=8)  # type: ignore[arg-type]
-    ax.margins(x=0.12)
+    for place in np.flatnonzero(~table["group"].duplicated()):
+        group, change = table[["group", "log2_fold_change"]].iloc[place]
+        ax.text(change, place, f" cluster {label(group, 12)}", va="center", fontsize=7, color="0.3")
+    ax.margins(x=0.35)
     ax.set_xlabel("log2 fold change, other facets fixed", fontsize=8)
 
 

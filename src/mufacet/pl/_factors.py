@@ -119,9 +119,11 @@ def _names(data: Data, key: str, chosen: list[str], n_top: int) -> list[str]:
         name: stored_scores(result, tables[name].set_axis(readable_names(sources[name].var)), "factor")
         for name in sorted(tables, key=lambda name: sources[name].kind != "rna")
     }
+    # Far more of a few antibodies can be explained than of sparse genes, so each modality is set against its own total.
+    shares = result["variance_explained"] / result["variance_explained"].sum().clip(lower=1e-12)
     names = []
     for factor in chosen:
-        explained = result["variance_explained"].loc[factor]
+        explained = shares.loc[factor]
         telling = [name for name in scores if explained.get(name, np.inf) >= _MIN_SHARE * explained.max()]
         parts = []
         for name in [name for name in telling if sources[name].kind != "atac"] or telling:

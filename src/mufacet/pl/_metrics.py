@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from mufacet import metrics as known
 from mufacet._data.lookup import as_list
 from mufacet._runtime.log import listing
-from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._canvas import finish_panels, fitted_panels
 from mufacet.pl._colors import palette
-from mufacet.pl._text import inches, label, labels
+from mufacet.pl._text import label, labels
 
 
 def metrics(
@@ -59,17 +59,22 @@ def metrics(
         )
     methods = dict(iter(scores.groupby(by, sort=False, observed=True)))
     ticks = labels(methods)
-    size = 2.5 + inches(ticks, 10) / min(len(names), 4), 1 + 0.3 * len(methods)
-    axes = panels(ax, len(names), size, n_columns=4)
-    for i, (panel, name) in enumerate(zip(axes, names)):
-        runs = [rows[name].dropna().to_numpy(dtype=float) for rows in methods.values()]
-        boxes = panel.boxplot(
-            runs, orientation="horizontal", widths=0.6, patch_artist=True, showfliers=False, medianprops={"color": "k"}
-        )
-        for position, (box, color, values) in enumerate(zip(boxes["boxes"], palette(len(runs)), runs), start=1):
-            box.set_facecolor((color, 0.5))
-            panel.scatter(values, np.full(len(values), position), s=9, color="0.2", linewidths=0, zorder=3)
-        panel.set_yticks(range(1, len(runs) + 1), ticks)
-        panel.tick_params(labelleft=ax is not None or i % 4 == 0)
-        panel.set(xlabel=label(name), ylim=(len(runs) + 0.6, 0.4))
+    with fitted_panels(ax, [(2.1, 0.3 + 0.3 * len(methods))] * len(names), n_columns=4) as axes:
+        for i, (panel, name) in enumerate(zip(axes, names)):
+            runs = [rows[name].dropna().to_numpy(dtype=float) for rows in methods.values()]
+            boxes = panel.boxplot(
+                runs,
+                orientation="horizontal",
+                widths=0.6,
+                patch_artist=True,
+                showfliers=False,
+                medianprops={"color": "k"},
+            )
+            for position, (box, color, values) in enumerate(zip(boxes["boxes"], palette(len(runs)), runs), start=1):
+                box.set_facecolor((color, 0.5))
+                panel.scatter(values, np.full(len(values), position), s=9, color="0.2", linewidths=0, zorder=3)
+            panel.set_yticks(range(1, len(runs) + 1), ticks)
+            panel.locator_params("x", nbins=4)
+            panel.tick_params(labelleft=ax is not None or i % 4 == 0)
+            panel.set(xlabel=label(name), ylim=(len(runs) + 0.6, 0.4))
     return finish_panels(axes, show)

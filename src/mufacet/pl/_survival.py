@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mufacet._data.lookup import Data
-from mufacet.pl._canvas import finish_panels, panels
+from mufacet.pl._canvas import finish_panels, fitted_panels
 from mufacet.pl._stored import rows_of, stored
 from mufacet.pl._text import label
 
@@ -50,18 +50,18 @@ def survival(
     """
     table, curves, params = (stored(data, key, part, "tl.survival") for part in ("table", "curves", "params"))
     table = table.head(_DEFAULT_GENES) if genes is None else rows_of(table, "gene", genes)
-    axes = panels(ax, len(table), (3.4, 3))
-    for panel, test in zip(axes, table.itertuples()):
-        for level, color in _COLORS.items():
-            curve = curves[(curves["gene"] == test.gene) & (curves["level"] == level)]
-            time = np.append(0, curve["time"])
-            alive, lower, upper = (np.append(1, curve[name]) for name in ("survival", "lower", "upper"))
-            panel.step(time, alive, where="post", color=color, label=f"{level} (n = {curve['at_risk'].max()})")
-            panel.fill_between(time, lower, upper, step="post", color=color, alpha=0.15, linewidth=0)
-            censored = curve[curve["censored"] > 0]
-            panel.scatter(censored["time"], censored["survival"], marker="|", s=16, color=color, linewidths=0.6)
-        summary = f"hazard ratio {test.hazard_ratio:.2f}, adjusted p = {test.pvalue_adj:.2g}"
-        panel.set_title(f"{label(test.gene)}\n{summary}", fontsize=9)
-        panel.set(xlabel=label(params["time_key"]), ylabel="Survival", xlim=(0, None), ylim=(0, 1.03))
-        panel.legend(frameon=False, fontsize=8)
+    with fitted_panels(ax, [(2.7, 2.1)] * len(table)) as axes:
+        for panel, test in zip(axes, table.itertuples()):
+            for level, color in _COLORS.items():
+                curve = curves[(curves["gene"] == test.gene) & (curves["level"] == level)]
+                time = np.append(0, curve["time"])
+                alive, lower, upper = (np.append(1, curve[name]) for name in ("survival", "lower", "upper"))
+                panel.step(time, alive, where="post", color=color, label=f"{level} (n = {curve['at_risk'].max()})")
+                panel.fill_between(time, lower, upper, step="post", color=color, alpha=0.15, linewidth=0)
+                censored = curve[curve["censored"] > 0]
+                panel.scatter(censored["time"], censored["survival"], marker="|", s=16, color=color, linewidths=0.6)
+            summary = f"hazard ratio {test.hazard_ratio:.2f}, adjusted p = {test.pvalue_adj:.2g}"
+            panel.set_title(f"{label(test.gene)}\n{summary}", fontsize=9)
+            panel.set(xlabel=label(params["time_key"]), ylabel="Survival", xlim=(0, None), ylim=(0, 1.03))
+            panel.legend(frameon=False, fontsize=8)
     return finish_panels(axes, show)

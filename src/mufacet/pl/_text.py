@@ -9,7 +9,8 @@ from matplotlib.typing import ColorType
 
 LEGEND_ROWS = 20
 _WIDTH = 32
-_EM_PER_CHARACTER = 0.6
+# Of capitals and digits, which genes' names are made of.
+_EM_PER_CHARACTER = 0.68
 
 
 def label(name: object, width: int = _WIDTH) -> str:

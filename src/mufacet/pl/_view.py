@@ -41,18 +41,27 @@ def shared_basis(data: Data, basis: str | None, preferred: str = _keys.SCMCS) ->
     return next((key for key in usual if key in data.obsm), usual[1])
 
 
-def view(data: Data, basis: str, codes: np.ndarray, seed: int, among: np.ndarray | None = None) -> View:
-    """Lay out a sample of the cells (of those marked in ``among``) that keeps the rare ones of ``codes``."""
+def view(
+    data: Data, basis: str, codes: np.ndarray, seed: int, among: np.ndarray | None = None, *, flat: bool = False
+) -> View:
+    """Lay out a sample of the cells (of those marked in ``among``) that keeps the rare ones of ``codes``.
+
+    With ``flat`` the first two dimensions are drawn, however many there are.
+    """
     key = basis.removeprefix("X_")
     points, placed = _points(data, basis)
     placed &= is_cell(data, key)
     cells = np.flatnonzero(placed if among is None else placed & among)
     if not len(cells):
         raise ValueError(f"None of these barcodes is a cell with a place in obsm[{basis!r}].")
-    if points.shape[1] <= 2 or "umap" in basis.lower():
+    if flat or points.shape[1] <= 2 or "umap" in basis.lower():
         rows = cells[drawn_cells(codes[cells], MAX_POINTS, seed)]
         jitter = np.random.default_rng(seed).normal(size=len(rows))
-        return View(rows, np.column_stack([points[rows, :2], jitter])[:, :2], basis)
+        return View(
+            rows,
+            np.column_stack([points[rows, :2], jitter])[:, :2],
+            f"first two axes of {basis}" if flat and points.shape[1] > 2 else basis,
+        )
     from mufacet.pl._layout import MAX_CELLS, extend, layout  # Imports torch, which a stored UMAP does not need.
 
     # The embedding's own clusters choose the cells that shape the picture, so it is the same whatever colours it.
