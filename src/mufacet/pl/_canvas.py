@@ -65,7 +65,7 @@ def fitted_panels(
     unit = np.max(sizes, axis=0) * (len(sizes), 1)
     figure = plt.figure(figsize=tuple(unit), layout="none")
     try:
-        axes = [_bare(figure.add_axes((i / len(sizes), 0, *(size / unit)))) for i, size in enumerate(sizes)]
+        axes = [_bare(figure.add_axes((i / len(sizes), 0, w, h))) for i, (w, h) in enumerate(sizes / unit)]
         yield axes
     except BaseException:
         plt.close(figure)
@@ -109,7 +109,8 @@ def fitted_panel(ax: Axes | None, size: tuple[float, float]) -> Iterator[Axes]:
 
 def inset(ax: Axes, corner: tuple[float, float], bounds: tuple[float, float, float, float]) -> Axes:
     """Add small axes, such as a colour bar's, whose ``bounds`` are in inches from a ``corner`` of ``ax``."""
-    return ax.inset_axes(bounds, transform=ax.figure.dpi_scale_trans + ScaledTranslation(*corner, ax.transAxes))
+    origin = ScaledTranslation(*corner, ax.transAxes)  # type: ignore[arg-type]
+    return ax.inset_axes(bounds, transform=ax.figure.dpi_scale_trans + origin)
 
 
 def finish(drawn: Drawn, show: bool | None) -> Drawn | None:

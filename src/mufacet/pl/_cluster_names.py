@@ -33,7 +33,7 @@ class _Name(Annotation):
         self.box = None
         for offset in self.offsets if self.get_visible() else ():
             self.xyann = offset
-            box = self.get_window_extent(renderer).padded(renderer.points_to_pixels(0.7))
+            box = self.get_window_extent(renderer).padded(self.figure.dpi / 100)
             if not box.count_overlaps(taken) and self.panel.y0 <= box.y0 and box.y1 <= self.panel.y1:
                 self.box = box
                 super().draw(renderer)

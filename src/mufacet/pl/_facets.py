@@ -134,7 +134,7 @@ def _draw_markers(ax: Axes, table: pd.DataFrame, colors: dict[str, str], name_mo
     title = "markers" if len(table) < _MAX_BARS else f"markers of {_MAX_BARS} of {len(colors)} clusters"
     _bars(ax, names, table["log2_fold_change"], [colors.get(group, MISSING) for group in table["group"]], title)
     # Colours alone do not tell many clusters apart.
-    for place in np.flatnonzero(~table["group"].duplicated()):
+    for place in np.flatnonzero(~table["group"].duplicated()).tolist():
         group, change = table[["group", "log2_fold_change"]].iloc[place]
         ax.text(change, place, f" cluster {label(group, 12)}", va="center", fontsize=7, color="0.3")
     ax.margins(x=0.35)

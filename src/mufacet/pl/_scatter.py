@@ -56,16 +56,16 @@ def scatter_numbers(ax: Axes, points: np.ndarray, values: np.ndarray, unit: str 
     known, size = np.isfinite(values), point_size(len(values))
     # Zeros go underneath, or sparse counts would vanish; among the rest the order stays random.
     order = np.flatnonzero(known)[np.argsort(values[known] != 0, kind="stable")]
-    values = values[order]
+    values, (x, y) = values[order], points.T
     low, high = _limits(values)
     signed = low < 0 < high
     low, high = (-max(-low, high), max(-low, high)) if signed else (low, high)
     style: dict[str, Any] = {"linewidths": 0, "rasterized": True}
     dots = ax.scatter(
-        *points[order].T, s=size, c=values, cmap="coolwarm" if signed else "viridis", vmin=low, vmax=high, **style
+        x[order], y[order], s=size, c=values, cmap="coolwarm" if signed else "viridis", vmin=low, vmax=high, **style
     )
     if not known.all():
-        ax.scatter(*points[~known].T, s=size, color=MISSING, zorder=0.5, **style)
+        ax.scatter(x[~known], y[~known], s=size, color=MISSING, zorder=0.5, **style)
     color_bar(ax, dots, unit, _EXTENDS[bool((values < low).any()), bool((values > high).any())])
     ax.set(xticks=[], yticks=[])
 

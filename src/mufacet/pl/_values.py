@@ -100,10 +100,10 @@ def read_features(reader: RowReader, rows: np.ndarray, features: np.ndarray) -> 
     everything = np.ones(len(reader.columns), dtype=np.float32)
     for cells, block in read_blocks(reader, rows) if (rows >= 0).any() else ():
         chosen, sums = block[:, features], block @ everything
-        is_dense = isinstance(chosen, np.ndarray)
+        chosen = chosen if isinstance(chosen, np.ndarray) else chosen.toarray()
         # Centred values can sum to zero.
-        measured = (sums != 0) | (chosen.any(axis=1) if is_dense else chosen.getnnz(axis=1) > 0)
-        values[cells[measured]] = (chosen if is_dense else chosen.toarray())[measured]
+        measured = (sums != 0) | chosen.any(axis=1)
+        values[cells[measured]] = chosen[measured]
         totals[cells[measured], 0] = sums[measured]
     return values, totals
 
