@@ -224,3 +224,14 @@ def test_cellmix_beats_the_paper_and_survives_writing(shared_data, tmp_path):
     assert mf.metrics.ari(back.obs["cell_type"], back.obs["scmcs"]) >= 0.94
     np.testing.assert_array_equal(back["atac"].layers["imputed"], mdata["atac"].layers["imputed"])
     assert back.uns["scmcs"]["history"].equals(mdata.uns["scmcs"]["history"])
+
+
+def test_one_device_trains_inside_a_slurm_job_of_several_tasks(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_JOB_NAME", "job")
+    assert mf.tl.scmcs(simulated(), max_epochs=1, progress_bar=False).is_trained
+
+
+def test_endless_training_is_refused():
+    with pytest.raises(ValueError, match=r"max_epochs must be .* at most 100,000"):
+        mf.tl.scmcs(simulated(), max_epochs=10**9, progress_bar=False)

@@ -14,10 +14,10 @@ from mufacet._data.chunk import Chunk, Counts, Kind
 from mufacet._data.lookup import Data
 from mufacet._data.modality import Modality, storage_order
 from mufacet._data.schema import Schema
-from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
+from mufacet._io.matrices import RowReader
 from mufacet._runtime import limits
 from mufacet._runtime.devices import HOST
-from mufacet._runtime.threads import read_ahead
+from mufacet._runtime.threads import MAX_READERS, read_ahead
 
 # A shuffled chunk from disk is gathered from this many places in the file.
 _RUNS_PER_CHUNK = 16
@@ -187,29 +187,45 @@ class Dataset:
             )
         return Chunk(rows, counts, self.groups[rows], self.n_levels, self.covariates[rows])
 
-    def sample(self, size: int, seed: int, device: torch.device = HOST) -> Chunk:
-        """Read at most ``size`` cells for a fit on ``device``, in order, with every batch and modality represented."""
-        if self._on_disk:
-            per_cell = sum(reader.n_values / reader.fetch().shape[0] for reader in self._on_disk)
-            limits.require_memory(
-                2 * BYTES_PER_VALUE * per_cell * min(size, self.n_cells),
-                f"Reading {min(size, self.n_cells):,} cells from disk",
-                "Remove rarely detected features from the file, or use a machine with more memory.",
-            )
+    def cells_holding(self, n_values: int) -> int:
+        """Give the number of cells that hold about so many non-zero values."""
+        return max(1, int(n_values / self._values_per_cell))
+
+    def sample_size(self, asked: int | None = None) -> int:
+        """Give the size of a fit's sample: as asked, or by default what fits in a bounded memory."""
+        return asked if asked is not None else min(limits.SAMPLE_CELLS, self.cells_holding(limits.SAMPLE_VALUES))
+
+    def sample_rows(self, size: int, seed: int) -> np.ndarray:
+        """Draw at most ``size`` ascending rows, with every batch and modality represented."""
         strata = [*self.groups.T, *(part.panel + 1 for part in self.modalities.values())]
-        cells = self.read(np.arange(self.n_cells) if size >= self.n_cells else stratified_rows(strata, size, seed))
-        limits.require_gpu_memory(len(cells), sum(counts.matrix.nnz for counts in cells.counts.values()), device)
-        return cells
+        return np.arange(self.n_cells) if size >= self.n_cells else stratified_rows(strata, size, seed)
 
-    def chunks(self, size: int, *, shuffle_seed: int | None = None, shard: tuple[int, int] = (0, 1)) -> Iterator[Chunk]:
-        """Read every cell once, about ``size`` at a time, reading ahead of the consumer.
+    def sample(self, size: int, seed: int, device: torch.device = HOST) -> Chunk:
+        """Read the :meth:`sample_rows` for a fit on ``device``."""
+        self.require_room(size, device)
+        return self.read(self.sample_rows(size, seed))
 
+    def require_room(self, size: int, device: torch.device = HOST) -> None:
+        """Refuse to fit a sample for which the host or the device has no room."""
+        size = min(size, self.n_cells)
+        n_values = int(size * self._values_per_cell)
+        way_out = "Lower sample_size, remove rarely detected features, or use a machine with more memory."
+        limits.require_memory(limits.FIT_BYTES_PER_VALUE * n_values, f"Working on {size:,} cells at once", way_out)
+        limits.require_gpu_memory(size, n_values, device)
+
+    def chunks(
+        self, size: int, *, shuffle_seed: int | None = None, shard: tuple[int, int] = (0, 1), bounded: bool = True
+    ) -> Iterator[Chunk]:
+        """Read every cell once, at most ``size`` at a time, reading ahead of the consumer.
+
+        ``bounded`` makes the chunks of wide data smaller, so that each takes a bounded memory.
         ``shuffle_seed`` decides which cells share a chunk. Within one, cells on disk come in the order of the file, so
-        results are to be placed by ``Cells.index``.
+        results are to be placed by ``Chunk.index``.
         ``shard=(rank, n_ranks)`` reads only every ``n_ranks``-th chunk.
         """
         if size < 1:
             raise ValueError(f"A chunk needs at least one cell, not {size}.")
+        size = min(size, self.cells_holding(limits.CHUNK_VALUES)) if bounded else size
         places = np.arange(self.n_cells)
         if shuffle_seed is not None:
             rng = np.random.default_rng(shuffle_seed)
@@ -220,7 +236,12 @@ class Dataset:
         # Even chunks leave no last one of a single cell.
         shares = np.array_split(places, -(-self.n_cells // size))[shard[0] :: shard[1]]
         pieces = [self.storage_order[np.sort(share)] for share in shares]
-        return read_ahead(self.read, pieces)
+        return read_ahead(self.read, pieces, MAX_READERS if size <= self.cells_holding(limits.CHUNK_VALUES) else 1)
+
+    @cached_property
+    def _values_per_cell(self) -> float:
+        stored = [part.values for part in self.modalities.values()]
+        return max(1.0, sum(x.n_nonzero if isinstance(x, RowReader) else x.nnz for x in stored) / self.n_cells)
 
     @property
     def _on_disk(self) -> list[RowReader]:

@@ -8,6 +8,7 @@ from scipy.sparse import csr_matrix
 
 from mufacet._data.scan import Scan, drop_nan
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
+from mufacet._linalg.sparse import row_view
 from mufacet._runtime import limits
 from mufacet._runtime.threads import read_ahead
 
@@ -56,8 +57,10 @@ class Modality:
         )
 
     def read(self, rows: np.ndarray | None) -> csr_matrix:
-        """Give the values of some cells or, with no copy if they are in memory, of all."""
+        """Give the values of some cells or of all, with no copy if they are a run of rows in memory."""
         if not isinstance(self.values, RowReader):
+            if rows is not None and len(rows) and (np.diff(rows) == 1).all():
+                return row_view(self.values, slice(rows[0], rows[-1] + 1))
             return self.values if rows is None else self.values[rows]
         block = self.values.read(np.arange(len(self.panel)) if rows is None else rows)
         if self.has_nan:

@@ -1,7 +1,7 @@
 """From an embedding to an estimate of every feature, whether or not it was trained on."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from mufacet._imputation.poisson import poisson_regression
 from mufacet._linalg.functional import floored_softmax
 from mufacet._linalg.kmeans import group_means, nearest_center
 from mufacet._linalg.sparse import SparseMatrix
-from mufacet._runtime.devices import row_blocks, sum_by
+from mufacet._runtime.devices import map_blocks, sum_by
 
 # Groups of cells times features in one regression; beyond it, like cells are pooled.
 BUDGET = 500_000
@@ -22,9 +22,9 @@ MIN_GROUPS = 192
 N_PANEL_ROUNDS = 6
 
 
-def targets(counts: Counts, device: torch.device) -> SparseMatrix:
-    """Give what decoders fit: counts, or for ATAC whether a peak was seen."""
-    matrix = counts.on(device)
+def targets(counts: Counts, device: torch.device, features: np.ndarray | None = None) -> SparseMatrix:
+    """Give what decoders fit, for some features or all: counts, or for ATAC whether a peak was seen."""
+    matrix = counts.on(device) if features is None else counts.on(device).take_columns(features)
     return matrix.with_values(matrix.values > 0) if counts.kind == "atac" else matrix
 
 
@@ -99,12 +99,9 @@ class Readout(Fitted):
                 depth = totals / (floored_softmax(pooled @ self.coefficients) @ panels.T)[group, panel]
             for features, cells in panel_groups(counts):
                 exposure = sum_by(group[cells], depth[cells], len(pooled))[:, None] + 1e-6
-                for block in row_blocks(len(features), 4 * len(pooled), terms.device):
-                    columns = features[block]
-                    self.coefficients[:, columns], fitted = poisson_regression(
-                        pooled, exposure, moments[:, columns], precision
-                    )
-                    squares[columns] = (fitted.square() / exposure).sum(0)
+                solve = partial(_solve, pooled, exposure, moments[:, features], precision)
+                solved = list(map_blocks(solve, len(features), 4 * len(pooled), terms.device))
+                self.coefficients[:, features], squares[features] = (torch.cat(part, dim=-1) for part in zip(*solved))
         self.depth_coefficients = torch.linalg.solve(terms.T @ terms + precision.diag(), terms.T @ depth.log())
         self.depth_range = torch.stack(depth.aminmax())
         # For gamma-Poisson counts, x (x - 1) has the mean (1 + dispersion) times the squared mean.
@@ -142,6 +139,12 @@ class Readout(Fitted):
         kept = counts.on(terms.device).dense().mul_(spread).add_(1)
         rates = kept.mul_(rates).div_(spread.mul_(rates).mul_(depth).add_(1))
         return normalize(rates, p=1, dim=1, eps=1e-30).mul_(depth)
+
+
+def _solve(pooled: Tensor, exposure: Tensor, moments: Tensor, precision: Tensor, block: slice) -> tuple[Tensor, Tensor]:
+    """Give a block of features' coefficients, and the sums of their squared fitted counts over the exposure."""
+    coefficients, fitted = poisson_regression(pooled, exposure, moments[:, block], precision)
+    return coefficients, (fitted.square() / exposure).sum(0)
 
 
 def _pooled(terms: Tensor, weights: Tensor, n_groups: int, seed: int) -> tuple[Tensor, Tensor]:

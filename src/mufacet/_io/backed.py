@@ -1,5 +1,6 @@
 """Opening a file with all its matrices left on disk."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from mudata import MuData
 from mufacet._io.keeping import Keeper, is_zarr_group
 
 _BLOCK_ROWS = 1024
+_BLOCK_VALUES = 2**20
 _GENOME_COLUMNS = 10**7
 _SLOTS = ("obs", "var", "uns", "obsm", "varm", "obsp", "varp")
 
@@ -93,5 +95,9 @@ def _read_slots(group: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 def _lazy(element: Any, keeper: Keeper) -> Any:
     by_column = element.attrs.get("encoding-type") == "csc_matrix"
-    array = read_elem_lazy(element, chunks=(-1, _BLOCK_ROWS) if by_column else (_BLOCK_ROWS, -1))
+    is_sparse = "shape" in element.attrs
+    n_rows = (element.attrs["shape"] if is_sparse else element.shape)[0]
+    n_values = math.prod((element["data"] if is_sparse else element).shape)
+    rows = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES * n_rows // max(1, n_values)))
+    array = read_elem_lazy(element, chunks=(-1, _BLOCK_ROWS) if by_column else (rows, -1))
     return keeper.guard(array, element)

@@ -20,7 +20,7 @@ from mufacet._embedding.joint import JointSpace
 from mufacet._imputation.background import Background
 from mufacet._imputation.imputer import Imputer
 from mufacet._runtime import limits
-from mufacet._runtime.devices import matmul_precision, row_blocks
+from mufacet._runtime.devices import computing, map_blocks, row_blocks
 from mufacet._runtime.log import listing, logger
 
 _BACKGROUND_CELLS = 5_000
@@ -48,7 +48,7 @@ class Estimator:
     remove_background: bool = False
     _backgrounds: dict[str, Background] = field(default_factory=dict, init=False)
 
-    @matmul_precision("highest")
+    @computing()
     def __call__(self, name: str, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Give some rows of the data set by some features of a modality."""
         described = self.dataset.schema.features[name]
@@ -56,8 +56,13 @@ class Estimator:
         columns = slice(None) if np.array_equal(features, np.arange(n_features)) else features
         chunk, values = self.dataset.read(rows), np.empty((len(rows), len(features)), np.float32)
         embedding = self.embed(chunk)
-        for block in row_blocks(len(rows), 4 * n_features, embedding.device):
+        if self.remove_background and name in self.imputer.antibodies:
+            self._background(name)
+
+        def fill(block: slice) -> None:
             values[block] = self._estimate(name, chunk.take(block), embedding[block])[:, columns].numpy(force=True)
+
+        list(map_blocks(fill, len(rows), 4 * n_features, embedding.device))
         return values
 
     def fit_background(self, name: str, background: Background, usual: Tensor | None = None) -> Background:

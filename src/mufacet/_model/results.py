@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mufacet import _keys
+from mufacet._data.lookup import Data
 from mufacet._model.base import MultiomeModel
 from mufacet._model.options import settings_of
 from mufacet._model.projection import Projection
@@ -50,6 +51,20 @@ def write_model_results(
         _write_facets(writer, model, projection)
     elif key == model.key_:
         writer.leave_dependents(Field("obsm", _keys.embedding(key)))
+
+
+def summary_line(data: Data, key: str) -> str:
+    """Say in one line what a model's stored result holds, and what was chosen for it."""
+    result, n_cells = data.uns[key], int(data.obs[key].notna().sum())
+    params, aside = result["params"], result["set_aside"]
+    origin = "of the reference" if params["mapped"] else "as asked" if "n_clusters" in params else "found in the data"
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in result["modality_weights"].items())
+    factors = f"{len(result['variance_explained'])} factors and " if "variance_explained" in result else ""
+    counts = {"barcodes": aside["n_barcodes"], "features": len(aside.get("features", ()))}
+    left_out = " and ".join(f"{number:,} {what}" for what, number in counts.items() if number)
+    return f"{n_cells:,} cells ({shares}): {factors}{result['n_clusters']} clusters {origin}, in obs[{key!r}]." + (
+        f" Set aside: {left_out}." if left_out else ""
+    )
 
 
 def _write_facets(writer: Writer, model: MultiomeModel, projection: Projection) -> None:

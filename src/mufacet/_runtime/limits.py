@@ -13,6 +13,12 @@ from mufacet._runtime.devices import free_gpu_memory
 RESIDENT_VALUES = 2**24
 # Values read at a time while checking, converting or estimating.
 BLOCK_VALUES = 2**22
+# The non-zero values, at 8 bytes each, in a chunk of a pass over the cells, and by default in the sample of a fit.
+CHUNK_VALUES = 2**24
+SAMPLE_VALUES = 75_000_000
+SAMPLE_CELLS = 20_000
+# A fit takes this much memory for each value of its sample: the counts, the normalised values and their transpose.
+FIT_BYTES_PER_VALUE = 32
 # A larger layer of estimates is computed on demand.
 DENSE_LAYER_BYTES = 2**31
 # Reference cells that vote on the labels of a query.

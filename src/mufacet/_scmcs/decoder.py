@@ -16,6 +16,8 @@ from mufacet._scmcs.tiles import deal_features
 
 LIKELIHOODS = {"rna": ZINB, "atac": BERNOULLI, "adt": NEGATIVE_BINOMIAL}
 BLOCK_WIDTH = {"rna": 512, "atac": 1_024, "adt": 512}
+# A block is met too seldom to learn if there are more. Blocks are alike, so these stand for all selected features.
+MAX_BLOCKS = 8
 # Learning rates as multiples of the encoders'. A peak is open in so few cells of a minibatch that long steps are noise.
 SPEED = {"rna": 10.0, "atac": 2.0, "adt": 10.0}
 # Counts' worth of doubt in a feature's first slopes.
@@ -43,13 +45,15 @@ class Decoder(nn.Module):
         counts = cells.counts[name]
         self.speed = SPEED[counts.kind]
         self.likelihood = LIKELIHOODS[counts.kind] if count_likelihood else SQUARED_ERROR
-        matrix, features = targets(counts, embedding.device), normalizer.features.numpy(force=True)
-        self.blocks = deal_features(features, matrix.column_lengths()[features], BLOCK_WIDTH[counts.kind])
+        features, detected = normalizer.features.numpy(force=True), counts.on(embedding.device).column_lengths()
+        blocks = deal_features(features, detected[features], BLOCK_WIDTH[counts.kind])
+        self.blocks, self.n_all_blocks = blocks[:MAX_BLOCKS], len(blocks)
+        matrix = targets(counts, embedding.device, self.blocks.ravel())
 
         # For Gaussian embeddings and Poisson counts these moments are the maximum likelihood, so few steps remain.
         depth = exposure(counts, normalizer)
         totals = embedding.new_tensor(matrix.column_sums() + 1e-3)[:, None]
-        rates = totals / embedding.new_tensor(cells_per_feature(counts, depth) + 1e-3)[:, None]
+        rates = totals / embedding.new_tensor(cells_per_feature(counts, depth)[self.blocks.ravel()] + 1e-3)[:, None]
         weights = embedding.new_tensor(depth / depth.sum())
         center = weights @ embedding
         centered = embedding - center
@@ -66,7 +70,7 @@ class Decoder(nn.Module):
             heads.append(torch.zeros_like(heads[0]))
             heads[-1][:, -1] = start
         # Blocks by parameters by inputs by features.
-        self.heads = nn.Parameter(torch.stack(heads)[:, self.blocks].permute(1, 0, 3, 2).contiguous())
+        self.heads = nn.Parameter(torch.stack(heads).unflatten(1, self.blocks.shape).permute(1, 0, 3, 2).contiguous())
         shape = (len(self.blocks), design.n_columns, self.blocks.shape[1])
         self.effects = nn.Parameter(embedding.new_zeros(shape)) if design.n_columns else None
 
@@ -84,4 +88,4 @@ class Decoder(nn.Module):
         # A clamp whose gradient takes one pass, not four.
         parameters = [first, *(nn.functional.hardtanh(other, -12, 8) for other in others)]
         total = self.likelihood.log_likelihood(parameters, *observed.tiles.entries(minibatch, block), mask)
-        return total * (-len(self.blocks) / len(embedding))
+        return total * (-self.n_all_blocks / len(embedding))

@@ -1,5 +1,6 @@
 """The scMCs model class."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,13 +27,14 @@ from mufacet._model.options import defaults_of
 from mufacet._model.projection import Projection
 from mufacet._model.seed import DEFAULT_SEED, resolve_seed
 from mufacet._model.weights import by_modality, modality_shares
-from mufacet._runtime.devices import matmul_precision, resolve_device
+from mufacet._runtime.devices import computing, resolve_device
+from mufacet._runtime.progress import counted, progress, report
 from mufacet._scmcs.module import SCMCSModule
 from mufacet._scmcs.objective import Objective
 from mufacet._scmcs.options import NetworkOptions
 from mufacet._scmcs.restoration import restorations
 from mufacet._scmcs.trainer import check_trainer_options
-from mufacet._scmcs.training_plan import BATCH_SIZE, CUDA_BATCH_SIZE, TrainingOptions, TrainingPlan
+from mufacet._scmcs.training_plan import TrainingOptions, TrainingPlan
 
 MIN_CELLS = 10
 
@@ -126,14 +128,14 @@ class SCMCS(MultiomeModel):
         super()._initialize(*args, **kwargs)
         self.train_params_: dict[str, Any] = {}
 
-    @matmul_precision("highest")
+    @computing()
     def train(
         self,
         max_epochs: int | None = None,
         *,
         batch_size: int | None = None,
         lr: float = 1e-3,
-        sample_size: int = 20_000,
+        sample_size: int | None = None,
         accelerator: str = "auto",
         devices: int | list[int] | str = 1,
         progress_bar: bool = True,
@@ -152,8 +154,8 @@ class SCMCS(MultiomeModel):
         lr
             The peak learning rate of the encoders.
         sample_size
-            The most cells that are read at once. The components, clusters and imputation are fitted to a sample of
-            this size, while the network trains on all cells.
+            The most cells that are held at once: by default 20,000, or fewer if they have more than 75 million non-zero
+            counts. The components, clusters and imputation are fitted to them, while the network trains on all cells.
         accelerator
             ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
         devices
@@ -169,30 +171,45 @@ class SCMCS(MultiomeModel):
             refused.
         """
         check_trainer_options("SCMCS.train", trainer_kwargs, defaults_of(SCMCS.train))
-        dataset, device, seed = self._begin_training(), resolve_device(accelerator), self.init_params_["random_state"]
-        if device.type == "cuda" and isinstance(devices, list):
-            device = torch.device("cuda", devices[0])
-        if batch_size is None:
-            batch_size = CUDA_BATCH_SIZE if device.type == "cuda" else BATCH_SIZE
-        schedule = TrainingOptions(max_epochs, batch_size, lr, sample_size)
-        cells = fit_sample(dataset, sample_size, seed, device)
+        dataset, device = self._begin_training(), resolve_device(accelerator)
+        if device.type == "cuda":
+            # A launcher gives each process its number on the machine.
+            local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))) if devices != 1 else 0
+            device = torch.device("cuda", devices[local_rank] if isinstance(devices, list) else local_rank)
+        schedule = TrainingOptions.of(dataset, device, max_epochs, batch_size, lr, sample_size)
+        with progress("scMCs", progress_bar):
+            self._fit(dataset, schedule, device, keep_on_interrupt, {"devices": devices, **trainer_kwargs})
+        if self.train_params_["interrupted"]:
+            message = f"Training was interrupted after {self.train_params_['n_epochs']} epochs; the model is usable."
+            warnings.warn(message, stacklevel=3)
+
+    def _fit(
+        self,
+        dataset: Dataset,
+        schedule: TrainingOptions,
+        device: torch.device,
+        keep_on_interrupt: bool,
+        options: dict[str, Any],
+    ) -> None:
+        seed = self.init_params_["random_state"]
+        report("components")
+        cells = fit_sample(dataset, schedule.sample_size, seed, device)
         check_n_clusters(self.init_params_["n_clusters"], len(cells))
         with _seeded(seed, device):
             module, scores, points = self._starting_point(cells, device)
             n_steps = schedule.n_epochs(dataset.n_cells) * schedule.steps_per_epoch(dataset.n_cells)
             objective = Objective(module, cells, points, restorations(module, cells, scores, n_steps, seed))
             plan = TrainingPlan(objective, module.joint, dataset, (cells, points), schedule, seed)
-            trainer = plan.fit(
-                points.device, devices=devices, **{"enable_progress_bar": progress_bar, **trainer_kwargs}
-            )
+            trainer = plan.fit(points.device, **options)
         if trainer.interrupted and not keep_on_interrupt:
             raise KeyboardInterrupt
+        report("clustering")
         placed = module.joint.place(module.scores(cells, drift_of(dataset, cells.index)), cells)
         points = placed.points
-        module.fix_bank(points, batch_size, seed)
+        module.fix_bank(points, schedule.batch_size, seed)
         embedding = module.embed(points)
         if not embedding.isfinite().all():
-            raise FloatingPointError(f"Training diverged at lr={lr}. Use a smaller learning rate.")
+            raise FloatingPointError(f"Training diverged at lr={schedule.lr}. Use a smaller learning rate.")
         module.clusters.fit(embedding, self.init_params_["n_clusters"], seed)
         hidden = [decoder.hidden for decoder in plan.objective.decoders]
         module.imputer.defer(cells.index, points, module.embed_signal(points), hidden)
@@ -208,8 +225,6 @@ class SCMCS(MultiomeModel):
             self._projection = self._clustered(
                 dataset, module.joint, embedding.numpy(force=True), placed.weights.numpy(force=True)
             )
-        if trainer.interrupted:
-            warnings.warn(f"Training was interrupted after {len(history)} epochs; the model is usable.", stacklevel=3)
 
     @property
     def n_clusters(self) -> int:
@@ -258,12 +273,12 @@ class SCMCS(MultiomeModel):
     def _scores(self, dataset: Dataset, cells: Chunk) -> list[Tensor]:
         return self.module.scores(cells, drift_of(dataset, cells.index))
 
-    @matmul_precision("highest")
+    @computing()
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
         joint = self._joint_for(dataset)
         embedding = np.empty((dataset.n_cells, self.module.settings.n_latent), np.float32)
         weights = np.empty((dataset.n_cells, len(joint.names)), np.float32)
-        for cells in dataset.chunks(chunk_size or self.train_params_["sample_size"] // 2):
+        for cells in counted(dataset.chunks(chunk_size or self.train_params_["sample_size"] // 2), dataset.n_cells):
             placed = joint.place(self._scores(dataset, cells), cells)
             embedding[cells.index] = self.module.embed(placed.points).numpy(force=True)
             weights[cells.index] = placed.weights.numpy(force=True)

@@ -76,6 +76,17 @@ class Objective(nn.Module):
         ``turn`` counts the minibatches of all processes. Once the count encoders have finished, their terms are the
         ``settled`` ones.
         """
+        jobs, inputs = self.fusion_jobs(shard, minibatch, step)
+        return torch.stack([*run([*jobs, *self.encoder_jobs(turn)], [*inputs, turn]), *(self.settled or ())])
+
+    def encoder_jobs(self, turn: Tensor) -> list[Callable[[], Tensor]]:
+        """List the count encoders' terms, which share no parameter with the others."""
+        return [partial(restoration, turn) for restoration in self.restorations if self.settled is None]
+
+    def fusion_jobs(
+        self, shard: Shard, minibatch: Tensor, step: Tensor
+    ) -> tuple[list[Callable[[], Tensor]], list[Tensor]]:
+        """Run the fusion, and list the terms that follow from it, with the tensors that they read."""
         points = pick(shard.points, minibatch)
         # With noise added, the network gains by removing noise, not by passing it on.
         fused = self.fusion(torch.addcmul(points, torch.randn_like(points), self.noise_scale))
@@ -90,6 +101,4 @@ class Objective(nn.Module):
             terms.append(lambda: discriminator_loss(self.fusion.discriminator(fused.individual), measured))
         if "contrastive" in self.terms:
             terms.append(lambda: contrastive_loss(fused.shared, measured))
-        if self.settled is None:
-            terms += [partial(restoration, turn) for restoration in self.restorations]
-        return torch.stack([*run(terms, [*fused, design, measured, minibatch, turn]), *(self.settled or ())])
+        return terms, [*fused, design, measured, minibatch]

@@ -18,7 +18,7 @@ from mufacet._runtime.devices import free_gpu_memory
 from mufacet._scmcs.tiles import Tiles, deal_cells
 
 # Shards are kept for later epochs while their counts, at 8 bytes each, fit in this much of the host or of a free GPU.
-RESIDENT_BYTES = 1.6e9
+RESIDENT_BYTES = 6e8
 RESIDENT_SHARE_OF_GPU = 0.25
 
 
@@ -46,7 +46,9 @@ class Observed:
         like = normalizer.scale
         panels = np.pad(counts.panels, ((1, 0), (0, 0)))[:, blocks].swapaxes(0, 1)
         return cls(
-            Tiles.cut(targets(counts, like.device), minibatches, blocks),
+            Tiles.cut(
+                targets(counts, like.device, blocks.ravel()), minibatches, np.arange(blocks.size).reshape(blocks.shape)
+            ),
             like.new_tensor(np.log(np.where(counts.measured, exposure(counts, normalizer), 1))[minibatches]),
             torch.as_tensor(counts.panel[minibatches].astype(np.int64) + 1, device=like.device),
             # A complete panel needs one number a cell, not one an entry.
@@ -98,7 +100,7 @@ def stream(
     for epoch in epochs:
         kept: list[Shard] = []
         n_counts = 0
-        for cells in source.chunks(shard_size, shuffle_seed=epoch):
+        for cells in source.chunks(shard_size, shuffle_seed=epoch, bounded=False):
             shard = Shard.of(cells, joint.transform(cells), joint, blocks, batch_size, epoch)
             n_counts += sum(observed.tiles.values.numel() for observed in shard.observed)
             kept = [*kept, shard] if 8 * n_counts <= room and epoch != epochs[-1] else []

@@ -41,7 +41,8 @@ class Tiles:
     def cut(cls, matrix: SparseMatrix, minibatches: np.ndarray, blocks: np.ndarray) -> Self:
         """Cut ``matrix`` along the rows listed in ``minibatches`` and the columns listed in ``blocks``."""
         (n_batches, height), (n_blocks, width) = minibatches.shape, blocks.shape
-        dealt = matrix.take_rows(minibatches.ravel()).take_columns(blocks.ravel())
+        is_in_order = np.array_equal(blocks.ravel(), np.arange(matrix.shape[1]))
+        dealt = (matrix if is_in_order else matrix.take_columns(blocks.ravel())).take_rows(minibatches.ravel())
         batch, row = np.divmod(np.arange(n_batches * height, dtype=np.int32), np.int32(height))
         tile, position = dealt.columns // width, dealt.of_rows(row * width)
         position += dealt.columns

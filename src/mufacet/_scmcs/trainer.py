@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from scvi.train import Trainer
 
 from mufacet._model.options import check_known, defaults_of
@@ -58,6 +59,10 @@ def run_trainer(
 ) -> Trainer:
     """Train a plan. An interrupt ends training early, and not the program."""
     settings = {"logger": False, "early_stopping_monitor": "train_loss", **options, "callbacks": _callbacks(options)}
+    settings.setdefault("enable_progress_bar", False)
+    if settings.get("devices") == 1 and not {"strategy", "num_nodes", "plugins"} & set(options):
+        # One device is one process, also inside a SLURM job of several tasks, which Lightning would try to join.
+        settings["plugins"] = [LightningEnvironment()]
     # With a validation due in each epoch, and none to run, callbacks act at the end of the training epoch.
     settings |= {"check_val_every_n_epoch": 1, "benchmark": None, "use_distributed_sampler": False}
     with _quiet_lightning(), _own_interrupt_handler():

@@ -1,11 +1,10 @@
 """Training through Lightning, which sees one shard of minibatches as one batch."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import torch
@@ -18,6 +17,8 @@ from mufacet._checks import check_count, check_weight
 from mufacet._data.chunk import Chunk
 from mufacet._data.dataset import Dataset
 from mufacet._embedding.joint import JointSpace
+from mufacet._runtime import limits
+from mufacet._runtime.progress import report
 from mufacet._scmcs.objective import Objective
 from mufacet._scmcs.shards import Shard, stream
 from mufacet._scmcs.stepper import COOL_DOWN_STEPS, Stepper
@@ -33,28 +34,48 @@ BATCH_SIZE = 256
 # A GPU takes this many cells in less than twice the time.
 CUDA_BATCH_SIZE = 2_048
 MAX_BATCH_SIZE = 8_192
-SECONDS_BETWEEN_SHOWINGS = 0.2
+MIN_SAMPLE_SIZE = 100
+MAX_EPOCHS = 100_000
 
 
 @dataclass(frozen=True)
 class TrainingOptions:
-    """The arguments of :meth:`mufacet.SCMCS.train` that shape the result."""
+    """The arguments of :meth:`mufacet.SCMCS.train` that shape the result, and the cells in a shard."""
 
     max_epochs: int | None
     batch_size: int
     lr: float
     sample_size: int
+    shard_size: int
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset,
+        device: torch.device,
+        max_epochs: int | None,
+        batch_size: int | None,
+        lr: float,
+        sample_size: int | None,
+    ) -> Self:
+        """Fill in the defaults. A GPU records a graph for each shard, so there they are as large as the sample."""
+        if sample_size is not None:
+            check_count("sample_size", sample_size, MIN_SAMPLE_SIZE)
+        sample_size, is_cuda = max(dataset.sample_size(sample_size), MIN_SAMPLE_SIZE), device.type == "cuda"
+        is_whole = is_cuda or dataset.n_cells <= sample_size
+        shard_size = sample_size if is_whole else min(sample_size, dataset.cells_holding(limits.CHUNK_VALUES))
+        default = CUDA_BATCH_SIZE if is_cuda else BATCH_SIZE
+        return cls(max_epochs, default if batch_size is None else batch_size, lr, sample_size, shard_size)
 
     def __post_init__(self) -> None:
         if self.max_epochs is not None:
-            check_count("max_epochs", self.max_epochs)
+            check_count("max_epochs", self.max_epochs, 1, MAX_EPOCHS)
         check_count("batch_size", self.batch_size, 2, MAX_BATCH_SIZE)
-        check_count("sample_size", self.sample_size, 100)
         check_weight("lr", self.lr)
 
     def n_shards(self, n_cells: int) -> int:
         """Give the number of shards in an epoch."""
-        return math.ceil(n_cells / self.sample_size)
+        return math.ceil(n_cells / self.shard_size)
 
     def steps_per_epoch(self, n_cells: int, n_ranks: int = 1) -> int:
         """Give the number of steps in an epoch."""
@@ -81,7 +102,7 @@ class TrainingPlan(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.objective, self.joint, self.source, self.sample = objective, joint, source, sample
-        self.schedule, self.seed, self.shown_at = schedule, seed, -math.inf
+        self.schedule, self.seed = schedule, seed
         # A buffer, because only the state comes back from the processes that Lightning spawns.
         n_epochs = schedule.n_epochs(source.n_cells, MAX_STEPS if objective.restorations else MIN_STEPS)
         shape = (n_epochs, schedule.n_shards(source.n_cells), len(objective.terms))
@@ -92,7 +113,7 @@ class TrainingPlan(LightningModule):
         self.last_epoch, self.checked = n_epochs - 1, (0, math.inf)
         self.encoders_end: int | None = None
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         """Build the stepper, now that the process and its device are known."""
         n_ranks = self.trainer.world_size
         n_steps = len(self.losses) * self.schedule.steps_per_epoch(self.source.n_cells, n_ranks)
@@ -100,7 +121,7 @@ class TrainingPlan(LightningModule):
         self.stepper = Stepper(
             self.objective, n_steps, self.schedule.lr, rank=self.global_rank, n_ranks=n_ranks, shared_backward=backward
         )
-        return self.stepper.optimizer
+        return self.stepper.optimizers
 
     def on_train_start(self) -> None:
         """Put the data on the device."""
@@ -110,7 +131,7 @@ class TrainingPlan(LightningModule):
             self.shards = repeat(Shard.of(cells, points.to(self.device), self.joint, blocks, batch_size, self.seed))
         else:
             epochs = range(self.seed, self.seed + len(self.losses))
-            self.shards = stream(self.source, self.joint, blocks, self.schedule.sample_size, batch_size, epochs)
+            self.shards = stream(self.source, self.joint, blocks, self.schedule.shard_size, batch_size, epochs)
         self.train()
 
     def training_step(self, _: object, shard_number: int) -> None:
@@ -122,10 +143,7 @@ class TrainingPlan(LightningModule):
             self._validate(terms)
         if self.current_epoch >= self.last_epoch and shard_number == self.losses.shape[1] - 1:
             self.trainer.should_stop = True
-        # Showing a value waits for the device, which then waits for Lightning.
-        if time.monotonic() - self.shown_at > SECONDS_BETWEEN_SHOWINGS:
-            self.shown_at = time.monotonic()
-            self.log("loss", loss, prog_bar=True, logger=False, batch_size=1)
+        report("training", self.stepper.n_taken * len(self.losses) / self.stepper.n_steps / (self.last_epoch + 1))
 
     def _validate(self, terms: Tensor) -> None:
         """Record the held-out loss, and have the learning rate cool down once it has levelled off."""

@@ -7,10 +7,11 @@ from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
 from mufacet._model.base import check_model
 from mufacet._model.options import check_applicable, defaults_of
-from mufacet._model.results import write_model_results
+from mufacet._model.results import summary_line, write_model_results
 from mufacet._model.seed import DEFAULT_SEED
 from mufacet._results.records import Field
 from mufacet._results.writer import Writer
+from mufacet._runtime.progress import progress, report
 from mufacet._scmcs.model import SCMCS
 from mufacet._scmcs.trainer import check_trainer_options
 
@@ -104,7 +105,8 @@ def scmcs(
     network = {name: options.pop(name) for name in defaults_of(SCMCS.__init__) if name in options}
     network |= {"n_clusters": n_clusters, "modality_weights": modality_weights, "random_state": random_state}
     mapped = model is not None
-    with writer:
+    with writer, progress("scMCs", progress_bar):
+        report("reading")
         if model is None:
             SCMCS.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **setup)
             model = SCMCS(mdata, **network)
@@ -117,4 +119,6 @@ def scmcs(
             check_applicable(model, {**setup, **network, "max_epochs": max_epochs, **options}, defaults)
             dataset = model.read(mdata, modalities=modalities, layer=layer, batch_key=batch_key)
         write_model_results(writer, model, model.project(dataset), mapped=mapped)
+    if progress_bar:
+        print(summary_line(mdata, key_added))
     return model
