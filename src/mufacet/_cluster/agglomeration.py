@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from mufacet._cluster import constants
 from mufacet._cluster.split_test import Gap, measure_gap
 from mufacet._cluster.tree import KINDS, Tree
 
@@ -14,28 +13,24 @@ def agglomerate(points: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -
     real clusters, which are joined last. Also gives the leaves' old numbers, in the tree's order.
     """
     groups = _Groups(points, leaves, neighbors)
-    n_leaves = len(groups.sizes)
-    joins: list[tuple[int, int, str, Gap]] = []
-    for kind in KINDS[::-1]:
-        groups.lift_barriers(must_touch=kind != "real")
+    joins = []
+    for tier in ("gradient", "minor"):
+        groups.lift_barriers(must_touch=True)
         while (pair := groups.closest()) is not None:
             gap = groups.gap(*pair)
-            if KINDS.index(gap.kind(groups.variance)) < KINDS.index(kind):
-                groups.keep_apart(*pair)
-            else:
-                joins.append((*pair, kind, gap))
+            if (kind := gap.kind(groups.variance)) in (tier, "gradient"):
+                joins.append((*pair, KINDS.index(kind), gap.density, gap.z_score()))
                 groups.join(*pair)
+            else:
+                groups.keep_apart(*pair, gap)
+    groups.lift_barriers(must_touch=False)
+    while (pair := groups.closest()) is not None:
+        joins.append((*pair, KINDS.index("real"), *groups.weakest_gap(*pair)))
+        groups.join(*pair)
 
     root = int(groups.is_alive.argmax())
-    kept, order, kinds, gaps = zip((root, root, "real", Gap(1, 1, 0, 0)), *joins[::-1], strict=True)
-    tree = Tree(
-        parents=np.argsort(order)[list(kept)],
-        sizes=np.bincount(leaves, minlength=n_leaves)[list(order)],
-        kinds=np.array([KINDS.index(kind) for kind in kinds]),
-        density=np.array([np.nan] + [gap.density for gap in gaps[1:]]),
-        z_scores=np.array([np.nan] + [gap.z_score() for gap in gaps[1:]]),
-    )
-    return tree, np.array(order)
+    kept, order, kinds, density, z_scores = map(np.array, zip((root, root, 0, np.nan, np.nan), *joins[::-1]))
+    return Tree(np.argsort(order)[kept], np.bincount(leaves)[order], kinds, density, z_scores), order
 
 
 class _Groups:
@@ -52,6 +47,8 @@ class _Groups:
         edges = np.bincount((leaves[:, None] * k + leaves[neighbors]).ravel(), minlength=k * k).reshape(k, k)
         self.edges = edges + edges.T
         self.is_alive = np.ones(k, dtype=bool)
+        # The density and the negated z-score of the gaps that keep pairs apart.
+        self.gaps = np.full((k, k, 2), np.nan, np.float32)
 
     def closest(self) -> tuple[int, int] | None:
         """Give the next pair to join, the larger first, if any is left."""
@@ -65,8 +62,16 @@ class _Groups:
     def gap(self, first: int, second: int) -> Gap:
         return measure_gap(self.points[self.members[first]], self.points[self.members[second]], self.noise)
 
-    def keep_apart(self, first: int, second: int) -> None:
+    def weakest_gap(self, first: int, second: int) -> tuple[float, float]:
+        """Give the worst density and z-score between two groups' real clusters, or their own if none touch."""
+        if np.isnan(self.gaps[first, second, 0]):
+            gap = self.gap(first, second)
+            return gap.density, gap.z_score()
+        return self.gaps[first, second, 0], -self.gaps[first, second, 1]
+
+    def keep_apart(self, first: int, second: int, gap: Gap) -> None:
         """Bar a pair until one of the two grows."""
+        self.gaps[first, second] = self.gaps[second, first] = gap.density, -gap.z_score()
         self.table[first, second] = self.table[second, first] = 0
         self.partners[[first, second]] = self.table[[first, second]].argmax(1)
 
@@ -83,6 +88,7 @@ class _Groups:
         self.means[kept] += self.sizes[gone] / len(self.members[kept]) * (self.means[gone] - self.means[kept])
         for total in (self.sizes, self.edges, self.edges.T):
             total[kept] += total[gone]
+        self.gaps[kept] = self.gaps[:, kept] = np.fmax(self.gaps[kept], self.gaps[gone])
         self.is_alive[gone] = False
         self.table[gone] = self.table[:, gone] = 0
         self.table[kept] = self.table[:, kept] = self._affinities(kept)
@@ -95,7 +101,6 @@ class _Groups:
         # One more edge lets distance order the groups that do not touch.
         ratio_cut = (self.edges[group] + 1) * (1 / self.sizes[group] + 1 / self.sizes)
         row = ratio_cut / (np.square(self.means - self.means[group]).sum(1) + 1e-6 * self.variance)
-        row[np.minimum(self.sizes, self.sizes[group]) < constants.MIN_CELLS] *= 1e12
         row *= self.is_alive & ((self.edges[group] > 0) | (not self.must_touch))
         row[group] = 0
         return row

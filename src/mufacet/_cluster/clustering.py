@@ -94,6 +94,7 @@ class Clustering(Fitted):
         self.branch_of = self.cluster_of = self._stored(tree.cut(tree.n_real))
         self._fit_rule(view, self._stored(np.argsort(order)[leaves]))
         self.renumber(self.assign(points)[0])
+        self.kinds = self._stored(self.tree.with_outliers().kinds)
         if n_clusters is None:
             n_clusters = self.tree.n_real
         elif n_clusters > self.tree.n_leaves:
@@ -119,7 +120,7 @@ class Clustering(Fitted):
         leaves, confidence = np.empty(len(points), np.int64), np.empty(len(points), np.float32)
         overlap = self.weights.new_zeros(self.n_clusters, len(self.biases))
         overlap[self.cluster_of, self.branch_of] = 1
-        is_divided = self.n_clusters > len(self.biases)
+        is_divided = bool(overlap.sum(0).max() > 1)
         for rows, view, scores in self._leaf_scores(points):
             branches = floored_softmax(torch.addmm(self.biases, view, self.weights))
             leaf = scores.masked_fill_(self.branch_of != branches.argmax(1, keepdim=True), -torch.inf).argmax(1)

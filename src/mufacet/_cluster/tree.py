@@ -1,22 +1,25 @@
 """The tree of clusters, and its nested cuts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-# What lies between the sides of a split: a valley that passes the test, one too shallow for sides so close, or none.
-KINDS = ("real", "minor", "gradient")
+from mufacet._cluster import constants
+
+# Splits are made in this order: those that pass the test, those with a valley too shallow for sides so close, those
+# with no valley, and those that only take off a few cells.
+KINDS = ("real", "minor", "gradient", "outliers")
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Leaves in the order in which they split off: leaf ``j`` parts from the cluster of the earlier ``parents[j]``.
+    """Leaves from the coarsest split to the finest: leaf ``j`` parts from the earlier ``parents[j]``.
 
-    So the first ``k`` leaves stand for the ``k`` clusters of a level. Each array has one entry a leaf: ``sizes`` counts
-    its cells, and ``kinds`` (codes of ``KINDS``), ``density`` and ``z_scores`` describe the split that it starts with.
-    Leaf 0 starts with none. Real splits come first.
+    Each array has one entry a leaf: ``sizes`` counts its cells, and ``kinds`` (codes of ``KINDS``), ``density`` and
+    ``z_scores`` describe the split that it starts with. Leaf 0 starts with none. A leaf whose split is not made stays
+    with its parent, so any set of splits gives clusters, and a larger set gives finer ones.
     """
 
     parents: np.ndarray
@@ -49,12 +52,13 @@ class Tree:
 
     def splits(self, among: np.ndarray | bool = True) -> np.ndarray:
         """List, in order, the splits that have cells on both sides, counting only the leaves marked in ``among``."""
-        held, found = ((self.sizes > 0) & among).tolist(), []
-        for leaf, parent in reversed(list(enumerate(self.parents.tolist()))[1:]):
-            if held[leaf] and held[parent]:
-                found.append(leaf)
-            held[parent] |= held[leaf]
-        return np.array(found[::-1], dtype=np.int64)
+        found = np.flatnonzero(self._smaller_sides(self.sizes * among))
+        return found[np.argsort(self.kinds[found], kind="stable")]
+
+    def with_outliers(self) -> Self:
+        """Mark the splits that take off too few cells, so that they are made last."""
+        is_few = self._smaller_sides(self.sizes) < constants.MIN_CELLS
+        return replace(self, kinds=np.where(is_few, KINDS.index("outliers"), self.kinds))
 
     def heads(self, splits: np.ndarray) -> np.ndarray:
         """Give, for each leaf, the leaf that stands for its cluster once these splits are made."""
@@ -66,6 +70,13 @@ class Tree:
     def cut(self, n_clusters: int, among: np.ndarray | bool = True) -> np.ndarray:
         """Give each leaf's cluster, 0 the largest. With ``among``, only the marked leaves are divided and counted."""
         return by_size(self.heads(self.splits(among)[: n_clusters - 1]), self.sizes * among)
+
+    def _smaller_sides(self, sizes: np.ndarray) -> np.ndarray:
+        held, smaller = sizes.copy(), np.zeros_like(sizes)
+        for leaf in range(len(sizes) - 1, 0, -1):
+            smaller[leaf] = min(held[leaf], held[self.parents[leaf]])
+            held[self.parents[leaf]] += held[leaf]
+        return smaller
 
 
 def by_size(clusters: np.ndarray, sizes: np.ndarray) -> np.ndarray:

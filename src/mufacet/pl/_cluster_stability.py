@@ -45,7 +45,7 @@ def cluster_stability(
     """
     result = get_result(data, key)
     tree = None if "n_clusters_evidence" in result else stored_tree(data, key).tree
-    ax = panel(ax, (5.5, 3.2))
+    ax = panel(ax, (5.5 if tree is None else 7.0, 3.2))
     if tree is None:
         _draw_version_1(ax, result)
     else:
@@ -65,7 +65,7 @@ def _draw_splits(ax: Axes, tree: Tree, n_splits: int) -> None:
     ax.axhline(1, color="0.7", linewidth=0.8, zorder=0)
     ax.set(ylabel="Cells between the sides,\nover those of an even gradient", ylim=(-0.05, 2.05))
     if len(splits):
-        ax.legend(loc="upper left", frameon=False, fontsize=8)
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
 
 
 def _draw_version_1(ax: Axes, result: Mapping[str, Any]) -> None:

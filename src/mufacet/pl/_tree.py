@@ -18,6 +18,7 @@ STYLES = {
     "real": ("0.1", "solid", "Real split"),
     "minor": ("#1f77b4", "dashed", "Minor split, of close variants"),
     "gradient": ("#d95f02", "dotted", "Cut through a gradient"),
+    "outliers": ("0.6", "dotted", "A few outliers"),
 }
 _ROW_INCHES = 0.17
 
@@ -72,7 +73,7 @@ def tree(
         is_drawn = np.arange(len(splits)) < n_clusters - 1
     levels, heads = 2 + np.flatnonzero(is_drawn), stored.tree.heads(splits[is_drawn])
     end = 1.15 * levels.max(initial=2)
-    tips, lines, kinds = _layout(stored.tree, heads, splits[is_drawn], levels, end)
+    tips, lines, kinds = _layout(stored.tree, splits[is_drawn], levels, end)
     texts, colors = _tips(data, key, groupby, stored, heads, tips)
 
     with fitted_panel(ax, (4.5, max(1.2, _ROW_INCHES * len(tips)))) as ax:
@@ -95,11 +96,15 @@ def tree(
 
 
 def _layout(
-    tree: Tree, heads: np.ndarray, splits: np.ndarray, levels: np.ndarray, end: float
+    tree: Tree, splits: np.ndarray, levels: np.ndarray, end: float
 ) -> tuple[list[int], np.ndarray, np.ndarray]:
     """Give the tips from top to bottom, and each split's bracket (four points) with its kind."""
-    parents, tips = heads[tree.parents[splits]].tolist(), [0]
-    for leaf, parent in zip(splits.tolist(), parents, strict=True):
+    parents, tips = [], [0]
+    for leaf in splits.tolist():
+        parent = leaf
+        while parent not in tips:
+            parent = int(tree.parents[parent])
+        parents.append(parent)
         tips.insert(tips.index(parent) + 1, leaf)
     reached = {leaf: (end, float(row)) for row, leaf in enumerate(tips)}
     lines = []
