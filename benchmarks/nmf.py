@@ -20,7 +20,7 @@ from mufacet._runtime.devices import resolve_device
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.solver import descend
-from mufacet._scmnmf.start import start_factors
+from mufacet._scmnmf.start import sketch, start_factors
 from mufacet._scmnmf.target import Completed, Target
 
 N_FACTORS = 25
@@ -57,7 +57,7 @@ def loss(matrix: csr_matrix, w: np.ndarray, h: np.ndarray) -> float:
 def factorize_until(matrix: csr_matrix, goal: float, accelerator: str) -> tuple[np.ndarray, np.ndarray]:
     """Factorise with no penalties, from the matrix on the host, until the loss is at most ``goal`` or stops falling."""
     target = Target([Block.complete(place(matrix, resolve_device(accelerator)))])
-    start = Factors.unclustered(*start_factors(Completed.with_means(target), N_FACTORS))
+    start = Factors.unclustered(*start_factors(sketch(Completed.with_means(target), N_FACTORS), N_FACTORS))
     for factors, terms in descend(target, start, Penalties(), tol=1e-7):  # noqa: B007
         if terms["objective"] <= goal:
             break

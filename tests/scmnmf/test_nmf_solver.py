@@ -16,7 +16,7 @@ from mufacet._scmnmf.projection import Prior, project
 from mufacet._scmnmf.rank import hold_out
 from mufacet._scmnmf.restarts import RIDGE, consensus, match
 from mufacet._scmnmf.solver import descend, factorize
-from mufacet._scmnmf.start import start_factors
+from mufacet._scmnmf.start import sketch, start_factors
 from mufacet._scmnmf.target import Completed, Target
 from mufacet._scmnmf.updates import descend_unit_rows, onto_simplex
 from mufacet._scmnmf.variance import variance_explained
@@ -25,9 +25,14 @@ PENALTIES = Penalties(loadings=0.02, scores=0.3, clusters=0.5, graph=20.0)
 CASES = pytest.mark.parametrize(("gaps", "batches"), [(False, False), (True, False), (True, True)])
 
 
+def plain_factors(target, n_factors, penalties, **options):
+    start = start_factors(sketch(Completed.with_means(target), n_factors), n_factors)
+    return factorize(target, start, penalties, **options)
+
+
 def joint_problem(case):
     """Give the start, the graph, and its Laplacian built independently."""
-    scores, loadings = start_factors(Completed.with_means(case.target), 3)
+    scores, loadings = start_factors(sketch(Completed.with_means(case.target), 3), 3)
     neighbors, _ = neighbor_graph(scores.T, 4)
     labels = torch.as_tensor(case.labels)
     membership = torch.eye(3, dtype=torch.float64)[labels]
@@ -127,7 +132,7 @@ def test_planted_factors_come_back_from_a_third_of_the_entries_missing(seed):
     )
     panels, panel = np.arange(90) % 3 != np.arange(3)[:, None], np.arange(200) % 3
     target = Target([Block(place(csr_matrix(w @ h * panels[panel])), panel, panels)])
-    found = factorize(target, 5, RIDGE, tol=1e-6, max_iter=100)
+    found = plain_factors(target, 5, RIDGE, tol=1e-6, max_iter=100)
     assert match(torch.tensor(h), found.loadings)[1].min() > 0.99
     unseen = ~panels[panel]
     assert np.corrcoef((found.scores.T @ found.loadings)[unseen], (w @ h)[unseen])[0, 1] > 0.98
@@ -137,13 +142,13 @@ def test_planted_factors_come_back_from_a_third_of_the_entries_missing(seed):
 def test_the_loss_matches_scikit_learn(simulate):
     values = simulate(n_states=2)["rna"].X.log1p()
     reference = NMF(5, random_state=0).fit(values).reconstruction_err_ ** 2
-    found = factorize(plain_target(values), 5, Penalties(), tol=1e-6, max_iter=200)
+    found = plain_factors(plain_target(values), 5, Penalties(), tol=1e-6, max_iter=200)
     assert np.square(values.toarray() - (found.scores.T @ found.loadings).numpy()).sum() < 1.0005 * reference
 
 
 def test_more_factors_than_the_true_rank_stay_finite():
     values = np.outer(np.arange(12), np.arange(8) % 3)
-    found = factorize(plain_target(values), 8, Penalties(), tol=0, max_iter=30)
+    found = plain_factors(plain_target(values), 8, Penalties(), tol=0, max_iter=30)
     np.testing.assert_allclose(found.scores.T @ found.loadings, values, atol=0.05)
     np.testing.assert_allclose(found.loadings.norm(dim=1), 1, rtol=1e-5)
 
@@ -199,7 +204,7 @@ def test_projection_solves_each_cells_convex_problem(problem):
 
 def test_variance_explained_adds_up_to_r_squared(problem):
     case = problem(1, gaps=True, batches=True)
-    found = factorize(case.target, 3, Penalties(scores=2.0), tol=1e-6, max_iter=50)
+    found = plain_factors(case.target, 3, Penalties(scores=2.0), tol=1e-6, max_iter=50)
     explained = variance_explained(case.target, found.scores, found.loadings)
     data = np.ma.array(case.dense, mask=~case.mask)
     total, left = (np.square(x - x.mean(0)).sum(0) for x in (data, data - (found.scores.T @ found.loadings).numpy()))

@@ -13,6 +13,7 @@ from mufacet._data.counts import Layer
 from mufacet._data.dataset import Dataset
 from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
+from mufacet._embedding.findings import batch_findings, warn_of_batches
 from mufacet._embedding.joint import JointSpace
 from mufacet._model.base import MultiomeModel
 from mufacet._model.projection import Projection
@@ -164,8 +165,9 @@ class SCMNMF(MultiomeModel):
         self.init_params_["n_factors"] = len(module.loadings)
         self.history_ = {name: column.to_frame() for name, column in pd.DataFrame(report.sweeps).items()}
         self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
-        self._projection = None if report.fitted is None else _projection(dataset, *report.fitted)
+        self._projection = None if report.fitted is None else _projection(dataset, module.preparation, *report.fitted)
         self.is_trained_ = True
+        warn_of_batches(batch_findings(module.preparation.joint, dataset.schema.design.levels))
 
     @property
     def n_clusters(self) -> int:
@@ -229,7 +231,7 @@ class SCMNMF(MultiomeModel):
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
         preparation = self._preparation_for(dataset)
         solved = streaming.embed(self.module, preparation, dataset, Processes(), chunk_size)
-        return _projection(dataset, *solved, self.module.leaves(*solved))
+        return _projection(dataset, preparation, *solved, self.module.leaves(*solved))
 
     @property
     def _joint(self) -> JointSpace:
@@ -247,7 +249,9 @@ class SCMNMF(MultiomeModel):
         return pd.DataFrame(values.numpy(force=True), index=index, columns=factor_names(values.shape[1]), copy=True)
 
 
-def _projection(dataset: Dataset, scores: Tensor, membership: Tensor, leaves: np.ndarray | None) -> Projection:
+def _projection(
+    dataset: Dataset, preparation: Preparation, scores: Tensor, membership: Tensor, leaves: np.ndarray | None
+) -> Projection:
     """Wrap W and B. A cell's cluster is its largest membership."""
     confidence, clusters = (part.numpy() for part in membership.max(1))
     return Projection(
@@ -258,4 +262,5 @@ def _projection(dataset: Dataset, scores: Tensor, membership: Tensor, leaves: np
         membership.shape[1],
         membership.numpy(),
         leaves=leaves,
+        findings=batch_findings(preparation.joint, dataset.schema.design.levels),
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mufacet._data.chunk import Chunk, Kind
-from mufacet._embedding.joint import JointSpace
+from mufacet._embedding.joint import JointSpace, Placement
 from mufacet._fitted import Fitted
 from mufacet._linalg.sparse import SparseMatrix
 from mufacet._scmnmf.coverage import Block
@@ -62,20 +62,19 @@ class Preparation(Fitted):
     ) -> tuple[Completed, Tensor]:
         """Learn from some cells and transform them; ``shares`` overrides those found from the data."""
         values = {name: part.normalizer.fit_transform(cells.counts[name]) for name, part in self.joint.pcas.items()}
-        points = self.joint.fit_uncorrected(cells, seed, shares, values)
-        target, offsets = self._uncorrected_target(cells, values), self.joint.offsets(points, cells)
-        self.center = (points - offsets).mean(0)
+        placed = self.joint.fit_placement(self.joint.fit_scores(cells, seed, values), cells, seed, shares)
+        target, points = self._uncorrected_target(cells, values), placed.corrected + placed.offsets
+        self.center = placed.points.mean(0)
         basis = torch.cat([target.ones, points.T])
         ridge = DECODER_RIDGE * len(points) * basis.var(1, correction=0)
         self.decoder = target.regress(basis, ridge)
-        return self._corrected(target, points, offsets, cells)
+        return self._corrected(target, placed, cells)
 
     def transform(self, cells: Chunk) -> tuple[Completed, Tensor]:
         """Give the cells' data and their :meth:`positions`."""
         values = {name: part.normalizer.transform(cells.counts[name]) for name, part in self.joint.pcas.items()}
-        points = self.joint.uncorrected(cells, values)
-        target = self._uncorrected_target(cells, values)
-        return self._corrected(target, points, self.joint.offsets(points, cells), cells)
+        placed = self.joint.place(self.joint.scores(cells, values), cells)
+        return self._corrected(self._uncorrected_target(cells, values), placed, cells)
 
     def positions(self, cells: Chunk) -> Tensor:
         """Give the cells' unit vectors in the corrected joint space."""
@@ -93,10 +92,8 @@ class Preparation(Fitted):
             blocks.append(Block(normalized[name].scaled(scale), counts.panel, panels))
         return Target(blocks)
 
-    def _corrected(self, target: Target, points: Tensor, offsets: Tensor, cells: Chunk) -> tuple[Completed, Tensor]:
+    def _corrected(self, target: Target, placed: Placement, cells: Chunk) -> tuple[Completed, Tensor]:
         if cells.n_levels or cells.covariates.size:
-            target.offsets, target.decoder = offsets.T.contiguous(), self.decoder[1:]
-        corrected = points - offsets
-        return Completed(target, torch.cat([target.ones, corrected.T]), self.decoder), normalize(
-            corrected - self.center
-        )
+            target.offsets, target.decoder = placed.offsets.T.contiguous(), self.decoder[1:]
+        data = Completed(target, torch.cat([target.ones, placed.corrected.T]), self.decoder)
+        return data, normalize(placed.points - self.center)

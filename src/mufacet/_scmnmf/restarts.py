@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from mufacet._scmnmf.objective import Factors, Penalties
 from mufacet._scmnmf.solver import factorize
+from mufacet._scmnmf.start import Sketch, start_factors
 from mufacet._scmnmf.target import Target
 from mufacet._scmnmf.updates import TINY
 
@@ -15,10 +16,12 @@ from mufacet._scmnmf.updates import TINY
 RIDGE = Penalties(clusters=0.05)
 
 
-def restart(target: Target, n_factors: int, seed: int, number: int, *, tol: float, max_iter: int) -> Factors:
+def restart(
+    target: Target, sketched: Sketch, n_factors: int, seed: int, number: int, *, tol: float, max_iter: int
+) -> Factors:
     """Factorise from the random start with this number."""
     start = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-    return factorize(target, n_factors, RIDGE, tol=tol, max_iter=max_iter, restart=start)
+    return factorize(target, start_factors(sketched, n_factors, start), RIDGE, tol=tol, max_iter=max_iter)
 
 
 def match(reference: Tensor, loadings: Tensor) -> tuple[Tensor, Tensor]:

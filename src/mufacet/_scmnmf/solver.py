@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import islice
 
 import torch
+from torch import Tensor
 from torch.nn.functional import normalize
 
 from mufacet._scmnmf.blocks import MembershipBlock, ScoreBlock, update_shared
 from mufacet._scmnmf.graph import Graph
 from mufacet._scmnmf.objective import Factors, Penalties, Sums, objective_terms
-from mufacet._scmnmf.start import start_factors
-from mufacet._scmnmf.target import Completed, Target
+from mufacet._scmnmf.target import Target
 
 # The Gram matrices are cached, so extra passes over a block cost far less than the sparse product that sets it up.
 N_SCORE_PASSES = 3
@@ -69,10 +69,10 @@ def descend(
 
 
 def factorize(
-    target: Target, n_factors: int, penalties: Penalties, *, tol: float, max_iter: int, restart: int | None = None
+    target: Target, start: tuple[Tensor, Tensor], penalties: Penalties, *, tol: float, max_iter: int
 ) -> Factors:
-    """Factorise the target alone, with no clusters."""
-    factors = Factors.unclustered(*start_factors(Completed.with_means(target), n_factors, restart))
+    """Factorise the target alone, with no clusters, from some scores and loadings."""
+    factors = Factors.unclustered(*start)
     for factors, _ in islice(descend(target, factors, penalties, tol=tol), max_iter):  # noqa: B007, B020
         pass
     return factors

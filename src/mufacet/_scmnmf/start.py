@@ -15,28 +15,32 @@ N_SKETCH_SWEEPS = 30
 N_SKETCH_FEATURES = 2_048
 SKETCH_MOMENTUM = 0.8
 
+# A truncated SVD, whose product ``basis.T @ weights`` approximates the data: rank by cells, and rank by features.
+Sketch = tuple[Tensor, Tensor]
 
-def start_factors(data: Completed, n_factors: int, restart: int | None = None) -> tuple[Tensor, Tensor]:
+
+def start_factors(sketched: Sketch, n_factors: int, restart: int | None = None) -> tuple[Tensor, Tensor]:
     """Give non-negative scores and unit loadings near a good optimum.
 
-    With ``restart``, the seed of a random start, each value leads to an optimum of its own.
+    With ``restart``, a seed, the search for sparse directions begins at a random rotation, and so may reach another
+    optimum. Unlike a random start of the factors themselves, it still finds the programmes of rare types.
     """
-    basis, weights = sketch(data, n_factors + OVERSAMPLING)
-    if restart is None:
-        loadings = sparsest_rotation(normalize(weights[:n_factors])).clamp(min=0)
-    else:
-        mixing = torch.randn(n_factors, len(weights), generator=torch.Generator().manual_seed(restart))
-        loadings = (mixing.to(weights) @ weights).abs()
+    basis, weights = (part[: n_factors + OVERSAMPLING] for part in sketched)
+    directions = normalize(weights[:n_factors])
+    if restart is not None:
+        mixing = torch.randn(n_factors, n_factors, generator=torch.Generator().manual_seed(restart))
+        directions = torch.linalg.qr(mixing).Q.to(weights) @ directions
+    loadings = sparsest_rotation(directions).clamp(min=0)
     scores, loadings = _factorize_sketch(basis, weights, normalize(loadings))
     loadings += TINY
     lengths = loadings.norm(dim=1, keepdim=True)
     return scores * lengths, loadings / lengths
 
 
-def sketch(data: Completed, rank: int) -> tuple[Tensor, Tensor]:
-    """Approximate the data by ``basis.T @ weights``, a truncated SVD."""
+def sketch(data: Completed, n_factors: int) -> Sketch:
+    """Approximate the data well enough to start up to ``n_factors`` factors."""
     target = data.target
-    rank = min(rank, target.n_cells, target.n_features)
+    rank = min(n_factors + OVERSAMPLING, target.n_cells, target.n_features)
     start = torch.randn(rank, target.n_cells, generator=torch.Generator().manual_seed(0)).to(target.ones).T
     left, right = randomized_svd(lambda x: data.project(x.T).T, lambda x: data.collect(x.T).T, start, N_POWER_STEPS)
     return left.T.contiguous(), right.T.contiguous()

@@ -27,7 +27,7 @@ from mufacet._scmnmf.processes import Processes
 from mufacet._scmnmf.projection import Prior
 from mufacet._scmnmf.restarts import RIDGE, agreement, consensus, restart
 from mufacet._scmnmf.solver import descend
-from mufacet._scmnmf.start import start_factors
+from mufacet._scmnmf.start import sketch, start_factors
 from mufacet._scmnmf.variance import variance_explained
 
 ANCHOR_SHARE = 0.5
@@ -150,11 +150,18 @@ class SampleFit:
 
     def _start(self) -> tuple[Tensor, Tensor]:
         target, options, schedule = self.target, self.options, self.schedule
+        sketched = sketch(self.data, self.n_factors)
         if schedule.n_restarts == 1:
-            return start_factors(self.data, self.n_factors)
+            return start_factors(sketched, self.n_factors)
         for number in tqdm(range(schedule.n_restarts), "Restarts", disable=not schedule.progress_bar, leave=False):
             run = restart(
-                target, self.n_factors, options.random_state, number, tol=schedule.tol, max_iter=schedule.max_iter
+                target,
+                sketched,
+                self.n_factors,
+                options.random_state,
+                number,
+                tol=schedule.tol,
+                max_iter=schedule.max_iter,
             )
             self.runs.append(run.loadings)
         loadings = consensus(self.runs)

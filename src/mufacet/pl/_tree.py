@@ -95,9 +95,7 @@ def tree(
     return finish(ax, show)
 
 
-def _layout(
-    tree: Tree, splits: np.ndarray, levels: np.ndarray, end: float
-) -> tuple[list[int], np.ndarray, np.ndarray]:
+def _layout(tree: Tree, splits: np.ndarray, levels: np.ndarray, end: float) -> tuple[list[int], np.ndarray, np.ndarray]:
     """Give the tips from top to bottom, and each split's bracket (four points) with its kind."""
     parents, tips = [], [0]
     for leaf in splits.tolist():

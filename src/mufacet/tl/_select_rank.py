@@ -1,13 +1,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from mufacet._checks import check_count, check_weight
+from mufacet._cluster.clustering import Clustering
 from mufacet._data.counts import Layer
 from mufacet._data.lookup import Data
 from mufacet._data.reading import read_dataset
 from mufacet._data.sources import Modalities
+from mufacet._embedding.sampling import fit_sample
 from mufacet._model.weights import modality_shares
 from mufacet._results.writer import Writer
 from mufacet._runtime.devices import matmul_precision, resolve_device
@@ -41,7 +42,8 @@ def select_rank(
     """Compare numbers of scMNMF factors by held-out error and by stability across restarts.
 
     Each restart hides a fifth of the entries, factorises the rest from a random start with no clusters, and
-    predicts what was hidden. The smallest rank within one standard error of the best is chosen.
+    predicts what was hidden. The smallest rank within one standard error of the best is chosen, or a higher one if
+    a cluster of cells, however rare, is predicted much better with more factors.
 
     Parameters
     ----------
@@ -66,7 +68,8 @@ def select_rank(
     -------
     One row a rank, with the columns ``n_factors``, ``held_out_error`` and ``training_error`` (relative to the error
     of the feature means), ``standard_error`` (of the held-out error's distance from the least), ``stability`` (the
-    mean correlation of matched loadings between restarts) and ``chosen``.
+    mean correlation of matched loadings between restarts), ``n_underfitted`` (the clusters that a higher rank predicts
+    much better) and ``chosen``.
 
     ``uns[key_added]["table"]``, ``uns[key_added]["n_factors"]``, ``uns[key_added]["params"]``
         That table, the chosen rank, and the parameters.
@@ -101,15 +104,15 @@ def select_rank(
         }
         dataset = read_dataset(mdata, **inputs, require_counts=False, copy=False)
         shares = modality_shares(modality_weights, dataset)
-        cells = dataset.sample(sample_size, random_state, device)
-        target = Preparation(dataset.kinds).to(device).fit_transform(cells, int(random_state), shares)[0].target
+        cells = fit_sample(dataset, sample_size, random_state, device)
+        data, points = Preparation(dataset.kinds).to(device).fit_transform(cells, int(random_state), shares)
+        target = data.target
         allowed = [rank for rank in DEFAULT_RANKS if rank <= min(target.n_cells, target.n_features)]
         tried = sorted({int(rank) for rank in ranks or allowed})
         check_rank(tried[-1], target.n_cells, target.n_features)
-        progress = tqdm(tried, "Ranks", disable=not progress_bar, leave=False)
-        table = compare_ranks(
-            target, progress, n_restarts, random_state, tol=tol, max_iter=max_iter, stop_early=ranks is None
-        )
+        clusters = Clustering().fit(points, None, int(random_state)).assign(points)[1]
+        fits: dict = {"tol": tol, "max_iter": max_iter, "stop_early": ranks is None, "progress_bar": progress_bar}
+        table = compare_ranks(target, clusters, tried, n_restarts, random_state, **fits)
         chosen = int(table["n_factors"][table["chosen"]].item())
         if chosen == tried[-1] and len(tried) > 1:
             logger.warning("The held-out error is still falling at %d factors, the most that were tried.", chosen)
