@@ -2,17 +2,21 @@
 
 import numpy as np
 
+from mufacet._cluster import constants
 from mufacet._cluster.split_test import Gap, measure_gap
 from mufacet._cluster.tree import KINDS, Tree
 
 
-def agglomerate(points: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -> tuple[Tree, np.ndarray]:
+def agglomerate(
+    points: np.ndarray, plain: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray
+) -> tuple[Tree, np.ndarray]:
     """Build the tree of cells (by dimensions) from their leaves and their neighbours' rows.
 
     Groups that touch are joined, the closest first: along gradients, then across minor valleys. What is left are the
     real clusters, which are joined last. Also gives the leaves' old numbers, in the tree's order.
+    ``plain`` holds the same cells as they were before a metric was learned from them.
     """
-    groups = _Groups(points, leaves, neighbors)
+    groups = _Groups(points, plain, leaves, neighbors)
     joins = []
     for tier in ("gradient", "minor"):
         groups.lift_barriers(must_touch=True)
@@ -36,14 +40,12 @@ def agglomerate(points: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -
 class _Groups:
     """Groups of cells, with the affinity of each pair that may be joined and each group's best partner."""
 
-    def __init__(self, points: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -> None:
-        self.points, self.sizes = points, np.bincount(leaves)
+    def __init__(self, points: np.ndarray, plain: np.ndarray, leaves: np.ndarray, neighbors: np.ndarray) -> None:
+        self.points, self.plain, self.sizes = points, plain, np.bincount(leaves)
         k = len(self.sizes)
         self.members = np.split(np.argsort(leaves, kind="stable"), self.sizes.cumsum()[:-1])
         self.means = np.stack([points[rows].mean(0) for rows in self.members])
         self.variance = float(points.var(0).sum()) + 1e-12
-        scatter = float(np.square(points - self.means[leaves]).sum())
-        self.noise = (scatter / max(len(points) - k, 1) + 1e-4 * self.variance) / points.shape[1]
         edges = np.bincount((leaves[:, None] * k + leaves[neighbors]).ravel(), minlength=k * k).reshape(k, k)
         self.edges = edges + edges.T
         self.is_alive = np.ones(k, dtype=bool)
@@ -60,7 +62,13 @@ class _Groups:
         return (first, second) if self.sizes[first] >= self.sizes[second] else (second, first)
 
     def gap(self, first: int, second: int) -> Gap:
-        return measure_gap(self.points[self.members[first]], self.points[self.members[second]], self.noise)
+        sides = self.members[first], self.members[second]
+        gap = measure_gap(*(self.points[rows] for rows in sides))
+        if gap.z_score() < constants.SIGNIFICANCE:
+            return gap
+        # The metric bunches the ends of a long cloud, and in few cells it fits noise. A valley must show without it.
+        check = measure_gap(*(self.plain[rows] for rows in sides))
+        return gap if check.density < 1 else check
 
     def weakest_gap(self, first: int, second: int) -> tuple[float, float]:
         """Give the worst density and z-score between two groups' real clusters, or their own if none touch."""

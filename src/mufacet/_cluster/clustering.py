@@ -79,20 +79,13 @@ class Clustering(Fitted):
     def fit(self, points: Tensor, n_clusters: int | None = None, seed: int = 0) -> Self:
         """Grow the tree of cells (by dimensions), and cut it at ``n_clusters`` or else below its real splits."""
         check_n_clusters(n_clusters, len(points))
-        view = self._fit_view(points[_representatives(points, seed)].float(), seed)
-        neighbors = neighbor_graph(view, max(1, min(constants.N_NEIGHBORS, len(view) // 4)), seed)[0].numpy(force=True)
-        n_leaves = max(int(constants.LEAVES_PER_ROOT * len(view) ** 0.5), MIN_LEAVES, 2 * (n_clusters or 0))
-        while True:
-            leaves = _leaves(view, min(n_leaves, len(view)), seed).numpy(force=True)
-            tree, order = agglomerate(view.numpy(force=True), leaves, neighbors)
-            # With few leaves to a cluster, some leaves would hold several types.
-            if 3 * tree.n_real <= n_leaves:
-                break
-            n_leaves *= 2
+        sample = points[_representatives(points, seed)].float()
+        view = self._fit_view(sample, seed)
+        tree, leaves = _grow(view, sample, n_clusters or 1, seed)
         for name in _TREE:
             setattr(self, name, self._stored(getattr(tree, name)))
         self.branch_of = self.cluster_of = self._stored(tree.cut(tree.n_real))
-        self._fit_rule(view, self._stored(np.argsort(order)[leaves]))
+        self._fit_rule(view, self._stored(leaves))
         self.renumber(self.assign(points)[0])
         self.kinds = self._stored(self.tree.with_outliers().kinds)
         if n_clusters is None:
@@ -184,11 +177,26 @@ def _representatives(points: Tensor, seed: int) -> Tensor | slice:
     return torch.cat([sample, others[nearest_neighbors(points, centers, 1)[1][others, 0].topk(n_far).indices]])
 
 
-def _leaves(view: Tensor, n_leaves: int, seed: int) -> Tensor:
+def _grow(view: Tensor, plain: Tensor, n_clusters: int, seed: int) -> tuple[Tree, np.ndarray]:
+    """Grow a few trees, and give the one with the median number of real clusters, with each cell's leaf."""
+    neighbors = neighbor_graph(view, max(1, min(constants.N_NEIGHBORS, len(view) // 4)), seed)[0].numpy(force=True)
+    n_leaves = max(int(constants.LEAVES_PER_ROOT * len(view) ** 0.5), MIN_LEAVES, 2 * n_clusters)
+    rng, grown = np.random.default_rng(seed), []
+    while len(grown) < constants.N_TREES:
+        leaves = _leaves(view, min(n_leaves, len(view)), int(rng.integers(2**31)))
+        tree, order = agglomerate(view.numpy(force=True), plain.numpy(force=True), leaves, neighbors)
+        grown.append((tree, np.argsort(order)[leaves]))
+        # With few leaves to a cluster, some leaves would hold several types.
+        if 3 * tree.n_real > n_leaves:
+            n_leaves, grown = 2 * n_leaves, []
+    return sorted(grown, key=lambda pair: pair[0].n_real)[len(grown) // 2]
+
+
+def _leaves(view: Tensor, n_leaves: int, seed: int) -> np.ndarray:
     """Break the cells into small pieces, by k-means and then as a Gaussian mixture."""
     pieces = kmeans(view, n_leaves, seed=seed, n_iter=N_STEPS)[1]
     weights, biases = fit_discriminant(view, pieces, n_leaves, N_STEPS - 1)
-    return torch.addmm(biases, view, weights).argmax(1).unique(return_inverse=True)[1]
+    return torch.addmm(biases, view, weights).argmax(1).unique(return_inverse=True)[1].numpy(force=True)
 
 
 def _radius(centered: Tensor) -> Tensor:

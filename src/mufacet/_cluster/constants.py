@@ -4,12 +4,14 @@
 SIGNIFICANCE = 1.64
 # Sides whose squared distance is below this share of all cells' variance need a deeper valley, the closer they are.
 # Without such a margin, any test finds ever fainter variants of a large type as cells are added.
-MARGIN = 0.4
+MARGIN = 0.45
 # A smaller group cannot be told from a few outliers, so it is joined to a neighbour before any other.
 MIN_CELLS = 5
 
 # The leaves: so many times the square root of the number of cells, which lets both their number and their size grow.
 LEAVES_PER_ROOT = 2.5
+# Trees grown from different leaves, of which the median one is kept: a single one is swayed by chance.
+N_TREES = 3
 # The neighbours of a cell whose edges say which groups touch; scanpy's default.
 N_NEIGHBORS = 15
 

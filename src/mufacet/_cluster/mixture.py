@@ -21,7 +21,8 @@ def fit_discriminant(points: Tensor, labels: Tensor, k: int, n_iter: int = 1) ->
         shares = posterior.mean(0) + 1e-10
         means = posterior.T @ points / (len(points) * shares[:, None])
         covariance = scatter - (means.T * shares) @ means
-        ridge = 1e-3 * covariance.diagonal().mean().abs() + 1e-4 * scatter.diagonal().mean() + 1e-12
+        # The prior is a round spread, and weighs as much as one cell a dimension.
+        ridge = covariance.diagonal().sum().abs() / max(len(points) - k, 1) + 1e-4 * scatter.diagonal().mean() + 1e-12
         weights = torch.linalg.solve(covariance + ridge * identity, means.T)
         biases = shares.log() - 0.5 * (means.T * weights).sum(0)
         if step < n_iter:
@@ -47,4 +48,6 @@ def discriminant_axes(points: Tensor, labels: Tensor) -> Tensor:
     separation, rotation = torch.linalg.eigh(whitening.T @ between @ whitening)
     mapping = whitening @ rotation
     share = separation.clamp_min(0) / (mapping * ((within + between) @ mapping)).sum(0).clamp_min(1e-12)
-    return (mapping * share.clamp(1e-2, 1) ** constants.EMPHASIS).to(points)
+    # Fewer groups than dimensions cannot differ in all of them, whatever the cells are like.
+    emphasis = constants.EMPHASIS * min(1, int(labels.max()) / points.shape[1])
+    return (mapping * share.clamp(1e-2, 1) ** emphasis).to(points)

@@ -45,14 +45,11 @@ class Gap(NamedTuple):
         return "minor" if self.z_score() >= constants.SIGNIFICANCE else "gradient"
 
 
-def measure_gap(first: np.ndarray, second: np.ndarray, noise: float) -> Gap:
-    """Count cells along the discriminant of two sides, each cells by dimensions.
-
-    ``noise`` is the usual variance of one dimension within a type, towards which the sides' covariance is shrunk.
-    """
+def measure_gap(first: np.ndarray, second: np.ndarray) -> Gap:
+    """Count cells along the discriminant of two sides, each cells by dimensions."""
     distance = float(np.square(first.mean(0) - second.mean(0)).sum())
-    if min(len(first), len(second)) >= constants.MIN_CELLS:
-        position = _held_out_discriminant(first, second, noise)
+    if min(len(first), len(second)) >= constants.MIN_CELLS and distance > 0:
+        position = _held_out_discriminant(first, second)
         start, end = np.median(position[: len(first)]), np.median(position[len(first) :])
         if end > start:
             windows = np.floor(2 * (position - start) / (end - start) + 0.5)
@@ -62,7 +59,7 @@ def measure_gap(first: np.ndarray, second: np.ndarray, noise: float) -> Gap:
     return Gap(1, 1, 1, distance)
 
 
-def _held_out_discriminant(first: np.ndarray, second: np.ndarray, noise: float) -> np.ndarray:
+def _held_out_discriminant(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Place each cell on a line fitted to the others: a line fitted to all would open a gap in pure noise.
 
     This is ridge regression on the side, left out one cell at a time (Hastie, Tibshirani and Friedman, eq. 7.51).
@@ -71,8 +68,11 @@ def _held_out_discriminant(first: np.ndarray, second: np.ndarray, noise: float) 
     points -= points.mean(0)
     n_cells, n_dimensions = points.shape
     side = (np.arange(n_cells) >= len(first)).astype(points.dtype) - len(second) / n_cells
-    # The prior weighs as much as one cell a dimension.
-    gram = points.T @ points + n_dimensions * noise * np.eye(n_dimensions)
+    gram = (points.T @ points).astype(float)
+    # The prior is a round spread as wide as that within the sides, and weighs as much as one cell a dimension.
+    contrast = (side @ points).astype(float)
+    within = (gram.trace() - contrast @ contrast / (side @ side)) / n_cells
+    gram += (max(within, 0) + 1e-4 * gram.trace() / n_cells + 1e-30) * np.eye(n_dimensions)
     solved = points @ np.linalg.inv(gram).astype(points.dtype)
     leverage = np.einsum("ij,ij->i", solved, points) + 1 / n_cells
-    return (solved @ (side @ points) - leverage * side) / np.maximum(1 - leverage, 1e-6)
+    return (solved @ contrast.astype(points.dtype) - leverage * side) / np.maximum(1 - leverage, 1e-6)

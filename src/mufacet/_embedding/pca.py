@@ -8,12 +8,15 @@ from torch.nn.functional import normalize
 from mufacet._data.chunk import Counts
 from mufacet._embedding.normalization import Normalizer, feature_moments
 from mufacet._fitted import Fitted
+from mufacet._linalg.neighbors import neighbor_graph
 from mufacet._linalg.sparse import SparseMatrix
 from mufacet._linalg.svd import randomized_svd
 
 N_COMPONENTS = {"rna": 40, "atac": 24, "adt": 40, "other": 24}
 OVERSAMPLING = 8
 N_POWER_STEPS = 5
+# More are taken while the last ones still part types. This many keep thousands of types apart.
+MAX_COMPONENTS = 160
 
 
 def noise_variance(variances: Tensor, total: float, n_cells: int, n_features: int) -> float:
@@ -66,7 +69,22 @@ class PCA(Fitted):
         mean, square = feature_moments(counts, values, features)
         self.mean = torch.as_tensor(mean, dtype=torch.float32, device=device)
         centered = _Centered(values, counts, features, self.mean)
-        n_cells, n_features = int(counts.measured.sum()), len(features)
+        variances = self.mean.new_tensor(np.maximum(square - mean**2, 1e-6 * square))
+        n_wanted = N_COMPONENTS[counts.kind]
+        scores = self._decompose(centered, counts, variances, n_wanted, seed)
+        while scores.shape[1] == n_wanted < MAX_COMPONENTS and _holds_more_types(scores, self.reliability, counts):
+            n_wanted = min(2 * n_wanted, MAX_COMPONENTS)
+            scores = self._decompose(centered, counts, variances, n_wanted, seed)
+        n_kept = max(N_COMPONENTS[counts.kind], int((self.reliability > 0).sum()) + OVERSAMPLING)
+        self.loadings = self.loadings[:, :n_kept].contiguous()
+        self.variances, self.reliability = self.variances[:n_kept], self.reliability[:n_kept]
+        return self._completed(scores[:, :n_kept].contiguous(), counts, centered.panels)
+
+    def _decompose(
+        self, centered: "_Centered", counts: Counts, feature_variances: Tensor, n_wanted: int, seed: int
+    ) -> Tensor:
+        """Learn up to ``n_wanted`` components with their reliability, and give the scores in their own units."""
+        n_cells, n_features = int(counts.measured.sum()), len(self.mean)
         # Depth moves a binary profile along the mean profile, so that direction is left out.
         depth_axis = normalize(self.mean, dim=0)[:, None] * (counts.kind == "atac" and n_features > 2)
 
@@ -74,10 +92,10 @@ class PCA(Fitted):
             product = centered.transposed_times(cell_side)
             return product - depth_axis @ (depth_axis.T @ product)
 
-        n_kept = max(1, min(N_COMPONENTS[counts.kind], n_features, n_cells - 1))
+        n_kept = max(1, min(n_wanted, n_features, n_cells - 1))
         width = min(n_kept + OVERSAMPLING, n_features, n_cells)
-        start = torch.randn(values.shape[0], width, generator=torch.Generator().manual_seed(seed)).to(device)
-        _, right = randomized_svd(centered.times, feature_side, start, N_POWER_STEPS)
+        start = torch.randn(len(counts.panel), width, generator=torch.Generator().manual_seed(seed))
+        _, right = randomized_svd(centered.times, feature_side, start.to(self.mean.device), N_POWER_STEPS)
         squares = right.square().sum(0)
         n_kept = min(n_kept, max(1, int((squares > 1e-6 * squares[0]).sum())))
         loadings = normalize(right[:, :n_kept], dim=0)
@@ -85,14 +103,13 @@ class PCA(Fitted):
 
         scores = centered.times(self.loadings)
         self.variances = (scores.square().sum(0) / n_cells).clamp_min(1e-12)
-        feature_variances = self.mean.new_tensor(np.maximum(square - mean**2, 1e-6 * square))
         self.noise = self.mean.new_tensor(
             noise_variance(self.variances, float(feature_variances.sum()), n_cells, n_features)
         )
         # Features differ in noise, so a component is judged by its summed squared correlations with them, for which
         # the law of pure noise is known.
-        covariances = feature_side(scores) / n_cells
-        strength = (covariances.square() / feature_variances.clamp_min(1e-30)[:, None]).sum(0) / self.variances
+        precision = 1 / feature_variances.clamp_min(1e-30)
+        strength = ((feature_side(scores) / n_cells).square() * precision[:, None]).sum(0) / self.variances
         noise = noise_variance(strength, n_features, n_cells, n_features)
         # What is left of a component must stand clear of the noise once depth is accounted for.
         beyond_depth = 1 if counts.kind == "adt" else 1 - _share_following_depth(scores, counts)
@@ -100,7 +117,7 @@ class PCA(Fitted):
         if counts.kind == "atac":
             # A gene programme may well go with the size of a cell; the number of open peaks is mostly technical.
             self.reliability *= beyond_depth
-        return self._completed(scores, counts, centered.panels)
+        return scores
 
     def transform(self, counts: Counts, values: SparseMatrix | None = None) -> Tensor:
         """Give the scores, which are zero for cells that lack the modality; ``values`` spares normalising again."""
@@ -118,6 +135,20 @@ class PCA(Fitted):
             rows = torch.as_tensor(counts.panel == code, device=scores.device)
             scores[rows] = torch.linalg.solve(gram + (identity - gram) * noise_share, scores[rows].T).T
         return scores / self.variances.sqrt()
+
+
+def _holds_more_types(scores: Tensor, reliability: Tensor, counts: Counts) -> bool:
+    """Tell whether even the last components part types, so that further ones would too.
+
+    Deep counts have many reliable components within each type. Only those that part types are shared with the cell
+    that is nearest in the leading half.
+    """
+    if reliability[-1] == 0:
+        return False
+    scores, half = scores[counts.measured], scores.shape[1] // 2
+    nearest, last = neighbor_graph(scores[:, :half].contiguous(), 1)[0][:, 0], scores[:, -OVERSAMPLING:]
+    shared = float((last * last[nearest]).sum() / last.square().sum())
+    return shared > float(reliability[-OVERSAMPLING:].mean()) / 2
 
 
 def _share_following_depth(scores: Tensor, counts: Counts) -> Tensor:

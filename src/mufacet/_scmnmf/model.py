@@ -41,7 +41,7 @@ class SCMNMF(MultiomeModel):
     n_clusters
         The number of clusters. By default as many as the real splits of the tree give.
     n_factors
-        The number of factors: by default 25, or as many as there are features or cells if those are fewer.
+        The number of factors: by default 25, fewer for few features, and more for very many cell types.
         :func:`mufacet.tl.select_rank` helps to choose it.
     modality_weights
         Each modality's share of the signal, in any unit. By default the shares follow how far each one's
@@ -104,7 +104,7 @@ class SCMNMF(MultiomeModel):
         options.check_fits(self.dataset, self.dataset.n_cells)
         self.init_params_ = asdict(options)
         self._model_summary_string = (
-            f"n_factors: {n_factors or 'up to 25'}, n_clusters: {n_clusters or 'from the data'}"
+            f"n_factors: {n_factors or 'from the data'}, n_clusters: {n_clusters or 'from the data'}"
         )
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mufacet._checks import check_count, check_weight
 from mufacet._cluster.clustering import check_n_clusters
 from mufacet._data.dataset import Dataset
+from mufacet._embedding.pca import N_COMPONENTS
 from mufacet._runtime import limits
 
 # The most dense arrays with a row a factor or cluster that are alive at once, counted generously.
@@ -46,9 +47,10 @@ class ObjectiveOptions:
         for name in ("score_sparsity", "cluster_weight", "graph_weight"):
             check_weight(name, getattr(self, name))
 
-    def rank(self, n_cells: int, n_features: int) -> int:
-        """Give the number of factors for a matrix of this shape."""
-        n_factors = self.n_factors or min(DEFAULT_N_FACTORS, n_cells, n_features)
+    def rank(self, n_cells: int, n_features: int, n_components: int = 0) -> int:
+        """Give the number of factors for a matrix of this shape, whose richest modality has ``n_components``."""
+        usual = n_components if n_components > max(N_COMPONENTS.values()) else DEFAULT_N_FACTORS
+        n_factors = self.n_factors or min(usual, n_cells, n_features)
         check_rank(n_factors, n_cells, n_features)
         return n_factors
 

@@ -99,11 +99,11 @@ class SampleFit:
         self.cells = fit_sample(dataset, schedule.sample_size, seed, module.loadings.device)
         self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
         self.target = self.data.target
-        self.n_factors = options.rank(self.target.n_cells, self.target.n_features)
+        self.n_factors = options.rank(self.target.n_cells, self.target.n_features, max(module.preparation.joint.widths))
         self.runs: list[Tensor] = []
         scores, loadings = self._start()
 
-        points_of_w = scores.T.contiguous()
+        points_of_w = _in_joint_units(scores.T, points)
         self.leaves, clusters, confidence = module.clusters.fit(points_of_w, options.n_clusters, seed).assign(
             points_of_w
         )
@@ -179,6 +179,13 @@ class SampleFit:
         score_noise = float((factors.loadings * noise).square().sum(1).mean().sqrt())
         weights = [2 * options.score_sparsity * score_noise, options.cluster_weight, options.graph_weight]
         module.weights = noise.new_tensor(weights)
+
+
+def _in_joint_units(scores: Tensor, positions: Tensor) -> Tensor:
+    """Map W (cells by factors) linearly, so that each factor counts as it does in the joint space: noise for little."""
+    centered = (scores - scores.mean(0)).cpu().double()
+    fitted = centered @ torch.linalg.lstsq(centered, positions.cpu().double(), driver="gelsd").solution
+    return (fitted @ torch.linalg.eigh(fitted.T @ fitted).eigenvectors[:, -scores.shape[1] :]).to(scores)
 
 
 def _per_cell(terms: dict[str, float], n_cells: int) -> dict[str, float]:
