@@ -66,6 +66,7 @@ def test_the_planted_rank_comes_back(simulate, n_types, ranks, tried):
         ({"ranks": [0]}, "at least 1"),
         ({"ranks": [61]}, "above the rank"),
         ({"n_restarts": 1}, "at least 2"),
+        ({"n_restarts": 10**9}, "at most 1,000"),
     ],
 )
 def test_select_rank_refuses_bad_options(simulate, options, message):

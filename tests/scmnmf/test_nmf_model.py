@@ -49,7 +49,21 @@ def test_a_seed_repeats_exactly_and_others_agree(fitted, simulate, fit):
 def test_the_number_of_clusters_is_found(simulate, fit):
     mdata = simulate(n_types=3)
     assert fit(mdata, n_clusters=None).n_clusters == 3
-    assert 3 in mdata.uns["scmnmf"]["n_clusters_evidence"]["n_clusters"].to_numpy()
+    assert mdata.uns["scmnmf"]["tree"]["kind"].tolist()[1:4].count("real") == 2
+
+
+def test_the_clusters_come_from_the_factors(simulate, fit):
+    mdata, scores = simulate(n_types=8, n_peaks=0), {}
+    for n_factors in (2, 10):
+        fit(mdata, n_clusters=8, n_factors=n_factors)
+        scores[n_factors] = ari(mdata.obs["cell_type"], mdata.obs["scmnmf"])
+    assert scores[10] > 0.95 > 0.8 > scores[2]
+
+
+def test_the_default_number_of_factors_suits_a_small_panel(simulate, fit):
+    mdata = simulate(n_genes=0, n_peaks=0, n_proteins=9, type_effect=2)
+    fit(mdata, n_factors=None)
+    assert mdata.obsm["X_scmnmf"].shape[1] == mdata.uns["scmnmf"]["params"]["n_factors"] == 9
 
 
 @pytest.mark.parametrize(
@@ -125,6 +139,7 @@ def test_constant_features_empty_cells_and_a_constant_modality_give_no_nan(simul
         ({"n_factors": 13, "modalities": ["adt"]}, "n_factors=12 or fewer"),
         ({"n_factors": 2.5}, "n_factors must be an integer"),
         ({"n_clusters": 61}, "n_clusters=61"),
+        ({"n_restarts": 10**9}, "at most 1,000"),
         ({"graph_weight": -1}, "graph_weight must be"),
         ({"score_sparsity": float("nan")}, "score_sparsity must be"),
         ({"modality_weights": {"rna": 1}}, "no value for 'atac', 'adt'"),
