@@ -77,7 +77,7 @@ def test_cuts_of_any_tree_are_nested_and_take_off_outliers_last(seed):
 
 @pytest.mark.parametrize("n_clusters", [2, 3, 6])
 def test_each_cell_is_placed_alone_and_doubted_between_clusters(n_clusters):
-    points, labels = blobs([200, 150, 100])
+    points = blobs([200, 150, 100])[0]
     rule = Clustering().fit(points, n_clusters)
     leaves, found, _ = rule.assign(points)
     np.testing.assert_array_equal(rule.assign(points[5:90])[0], leaves[5:90])

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from mufacet._cluster import constants
 from mufacet._cluster.split_test import Gap, measure_gap
 from mufacet._cluster.tree import KINDS, Tree
 
@@ -62,13 +61,16 @@ class _Groups:
         return (first, second) if self.sizes[first] >= self.sizes[second] else (second, first)
 
     def gap(self, first: int, second: int) -> Gap:
+        """Measure a gap with and without the metric, and give the clearer, unless there is no valley without it.
+
+        The metric brings out faint valleys. But it also bunches the ends of a long cloud, which feigns one, and spreads
+        a type that holds most cells, which hides one.
+        """
         sides = self.members[first], self.members[second]
-        gap = measure_gap(*(self.points[rows] for rows in sides))
-        if gap.z_score() < constants.SIGNIFICANCE:
-            return gap
-        # The metric bunches the ends of a long cloud, and in few cells it fits noise. A valley must show without it.
-        check = measure_gap(*(self.plain[rows] for rows in sides))
-        return gap if check.density < 1 else check
+        gap = measure_gap(*(self.plain[rows] for rows in sides))
+        if gap.density < 1:
+            gap = max(gap, measure_gap(*(self.points[rows] for rows in sides)), key=Gap.z_score)
+        return gap._replace(distance=float(np.square(self.means[first] - self.means[second]).sum()))
 
     def weakest_gap(self, first: int, second: int) -> tuple[float, float]:
         """Give the worst density and z-score between two groups' real clusters, or their own if none touch."""

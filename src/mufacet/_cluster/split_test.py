@@ -52,8 +52,8 @@ def measure_gap(first: np.ndarray, second: np.ndarray) -> Gap:
         position = _held_out_discriminant(first, second)
         start, end = np.median(position[: len(first)]), np.median(position[len(first) :])
         if end > start:
-            windows = np.floor(2 * (position - start) / (end - start) + 0.5)
-            left, between, right = (np.count_nonzero(windows == window) for window in range(3))
+            position = (position - start) / (end - start)
+            left, between, right = (np.count_nonzero(abs(position - at) < constants.WINDOW / 2) for at in (0, 0.5, 1))
             return Gap(max(int(left), 1), max(int(right), 1), int(between), distance)
     # Too few cells, or sides that cannot be told apart, show no valley.
     return Gap(1, 1, 1, distance)

@@ -16,6 +16,8 @@ from mufacet._runtime.devices import HOST
 # The share of the sample that is chosen for being unusual, and the candidates that are read for each such place.
 UNUSUAL_SHARE = 0.1
 CANDIDATES_PER_PLACE = 3
+# Each group of candidates can count on this many places, which is enough cells for a cluster.
+PLACES_PER_GROUP = 50
 # The common types are described by at most this many profiles, from this share of the sample.
 N_PROFILES = 32
 PROFILE_SHARE = 0.2
@@ -37,7 +39,7 @@ def fit_sample(dataset: Dataset, size: int, seed: int, device: torch.device = HO
     # Candidates take turns by their own groups, so that one numerous kind cannot take all the places.
     turn = np.full(len(worst), len(worst))
     for _, counts in _measured(dataset.read(worst)):
-        groups = _groups(counts, seed, device).numpy(force=True)
+        groups = _groups(counts, n_unusual // PLACES_PER_GROUP, seed, device).numpy(force=True)
         turn[counts.measured] = np.minimum(turn[counts.measured], pd.Series(groups).groupby(groups).cumcount())
     return dataset.read(np.union1d(drawn, worst[np.argsort(turn, kind="stable")[:n_unusual]]))
 
@@ -46,17 +48,17 @@ def _measured(cells: Chunk) -> list[tuple[str, Counts]]:
     return [(name, counts) for name, counts in cells.counts.items() if counts.measured.sum() >= N_PROFILES]
 
 
-def _groups(counts: Counts, seed: int, device: torch.device) -> Tensor:
+def _groups(counts: Counts, n_groups: int, seed: int, device: torch.device) -> Tensor:
     """Group the cells that have a modality by k-means on its components."""
     pca = PCA().to(device)
     points = (pca.fit_transform(counts, seed) * pca.variances.sqrt())[counts.measured]
-    return kmeans(points, N_PROFILES, seed=seed, n_iter=5)[1]
+    return kmeans(points, int(np.clip(n_groups, 1, N_PROFILES)), seed=seed, n_iter=5)[1]
 
 
 def _profiles(counts: Counts, seed: int, device: torch.device) -> Tensor:
     """Give the log shares of all features, selected or not, in each common group of cells: features by groups."""
-    members = one_hot(_groups(counts, seed, device)).float()
-    members = members[:, members.mean(0) >= 0.25 / N_PROFILES]
+    members = one_hot(_groups(counts, counts.measured.sum() // 20, seed, device)).float()
+    members = members[:, members.mean(0) >= 0.25 / members.shape[1]]
     totals = counts.take(np.flatnonzero(counts.measured)).on(device).T @ members
     # A prior of one average cell, and of half a count, keeps a feature that the group happens to lack possible.
     totals += totals.sum(1, keepdim=True) / len(members) + 0.5 * float(counts.matrix.data.min())
