@@ -68,6 +68,17 @@ def test_no_overlap_shows_both_spellings(peaks):
         mf.tl.gene_activity(peaks, genes)
 
 
+@pytest.mark.parametrize("moved", [0, 123_456])
+def test_another_genome_build_is_noticed(make_mudata, caplog, moved):
+    rng = np.random.default_rng(0)
+    starts = rng.integers(10**6, 10**8, 1000)
+    centers = np.unique([*starts[:500], *rng.integers(10**6, 10**8, 4000)])
+    mdata = make_mudata(atac=(np.ones((2, len(centers))), [f"chr1:{at - 250}-{at + 250}" for at in centers]))
+    genes = pd.DataFrame({"chrom": "1", "start": starts + moved, "end": starts + moved + 9000, "gene": starts})
+    mf.tl.gene_activity(mdata, genes)
+    assert ("another genome build" in caplog.text) == bool(moved)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_overlaps_equal_all_pairs(seed):
     rng = np.random.default_rng(seed)

@@ -6,6 +6,12 @@ import pandas as pd
 from mufacet._data.names import find_features
 from mufacet._data.peaks import coordinates, overlapping_pairs
 from mufacet._io.tables import examples
+from mufacet._runtime.log import logger
+
+_PROMOTER_BASES = 500
+_SHIFT_BASES = 50_000
+# So many chance hits are needed to tell that there are no more at the true starts.
+_MIN_CHANCE_HITS = 30
 
 
 def parse_peaks(names: pd.Index) -> pd.DataFrame:
@@ -32,6 +38,29 @@ def overlaps(regions: pd.DataFrame, peaks: pd.DataFrame) -> tuple[np.ndarray, np
             "Use an annotation of the same species and genome build, with the same chromosome names."
         )
     return region, peak
+
+
+def transcription_starts(loci: pd.DataFrame) -> np.ndarray:
+    """Give each locus's first base, on its own strand."""
+    return np.where(loci["reverse"], loci["end"] - 1, loci["start"])
+
+
+def check_build(loci: pd.DataFrame, peaks: pd.DataFrame) -> None:
+    """Warn if peaks do not favour the genes' starts. Promoters are open, but another build puts them elsewhere."""
+
+    def n_open(shift: int) -> int:
+        at = transcription_starts(loci) + shift
+        promoters = loci.assign(start=at - _PROMOTER_BASES, end=at + _PROMOTER_BASES)
+        return len(np.unique(overlapping_pairs(promoters, peaks)[0]))
+
+    found, by_chance = n_open(0), n_open(_SHIFT_BASES)
+    # Bins cover most of the genome, and so favour nothing.
+    if _MIN_CHANCE_HITS <= by_chance < len(loci) / 3 and found < 2 * by_chance:
+        logger.warning(
+            "Peaks lie at %d of the genes' starts, and at %d of as many places nearby. Promoters should be far more "
+            "often open: the annotation seems to be of another genome build or species than the peaks.",
+            *(found, by_chance),
+        )
 
 
 def genes_of_loci(loci: pd.DataFrame, var: pd.DataFrame) -> np.ndarray:

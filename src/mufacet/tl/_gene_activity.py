@@ -6,7 +6,7 @@ from anndata import AnnData
 from scipy.sparse import csr_matrix, issparse, vstack
 
 from mufacet._biology.gene_lists import other_names
-from mufacet._biology.intervals import genes_of_loci, overlaps, parse_peaks
+from mufacet._biology.intervals import check_build, genes_of_loci, overlaps, parse_peaks
 from mufacet._biology.layers import layer_reader, read_blocks, rows_in
 from mufacet._biology.selection import source_of
 from mufacet._data.counts import find_counts
@@ -68,6 +68,7 @@ def gene_activity(
     peaks = parse_peaks(source.var.index)
     with Writer(data, "tl.gene_activity", None):
         loci = read_genes(annotation)
+        check_build(loci, peaks)
         if genes is not None:
             asked = pd.Index(as_list(genes)).unique()
             loci["asked"] = genes_of_loci(loci, other_names(data, asked, None))

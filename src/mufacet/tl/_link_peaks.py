@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mufacet._biology.intervals import genes_of_loci, overlaps, parse_peaks
+from mufacet._biology.intervals import check_build, genes_of_loci, overlaps, parse_peaks, transcription_starts
 from mufacet._biology.links import MIN_BACKGROUND, PairedCells, score_links
 from mufacet._biology.selection import locate, source_of
 from mufacet._data.counts import Layer
@@ -90,7 +90,9 @@ def link_peaks(
         traits.append(numbers(gc))
 
     with writer:
-        pairs = _nearby_pairs(read_genes(annotation), peaks, expression, genes, window)
+        loci = read_genes(annotation)
+        check_build(loci, peaks)
+        pairs = _nearby_pairs(loci, peaks, expression, genes, window)
         dataset = read_dataset(
             data, modalities={expression.name: "rna", accessibility.name: "atac"}, layer=layer, copy=False
         )
@@ -130,7 +132,7 @@ def _nearby_pairs(
             "Use an annotation of the same species."
         )
     loci = loci.assign(gene=position)[found].sort_values(["chromosome", "start"])
-    start = np.where(loci["reverse"], loci["end"] - 1, loci["start"])
+    start = transcription_starts(loci)
     locus, peak = overlaps(loci.assign(start=start - window, end=start + window + 1), peaks)
     offset = ((peaks["start"] + peaks["end"]) // 2).to_numpy()[peak] - start[locus]
     gene = loci["gene"].to_numpy()[locus]

@@ -31,9 +31,10 @@ def markers(
 ) -> pd.DataFrame:
     """Find the genes, peaks and proteins that set each group of cells apart from the rest.
 
-    The test is a t-test on the observed, depth-normalised counts (for proteins, their logarithms), corrected for the
-    skew of sparse data. It treats cells as independent, and clusters found in the same data differ by construction,
-    so the p-values order candidates and prove nothing about donors or treatments.
+    The test is a t-test on the observed, depth-normalised counts, corrected for the skew of sparse data. Proteins must
+    also differ as they are counted. It treats cells as independent, and clusters found in the same data differ by
+    construction, so the p-values only order candidates. To test a condition across donors, use
+    :func:`~mufacet.tl.differential_expression`.
 
     Parameters
     ----------
