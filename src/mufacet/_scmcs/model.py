@@ -49,7 +49,8 @@ class SCMCS(MultiomeModel):
     n_clusters
         The number of clusters. By default as many as the real splits of the tree give.
     n_latent, n_hidden
-        The widths of the embedding and of the hidden layers.
+        The widths of the embedding and of the hidden layers. The first is by default 40, and more for very many
+        cell types.
     modality_weights
         Each modality's share of the embedding at the start. By default it follows the signal that each holds.
     individual_weights
@@ -90,7 +91,7 @@ class SCMCS(MultiomeModel):
         mdata: Data,
         *,
         n_clusters: int | None = None,
-        n_latent: int = 40,
+        n_latent: int | None = None,
         n_hidden: int = 64,
         modality_weights: Mapping[str, float] | None = None,
         individual_weights: float | Mapping[str, float] = 1.0,
@@ -110,7 +111,7 @@ class SCMCS(MultiomeModel):
         random_state = resolve_seed(random_state)
         check_count("random_state", random_state, 0, 2**32 - 1)
         settings = NetworkOptions(
-            n_latent,
+            NetworkOptions.n_latent if n_latent is None else n_latent,
             n_hidden,
             bool(count_encoders),
             bool(attention),
@@ -122,7 +123,10 @@ class SCMCS(MultiomeModel):
             modality_shares(modality_weights, dataset),
         )
         self.init_params_ = {"n_clusters": n_clusters, **asdict(settings), "random_state": int(random_state)}
-        self._model_summary_string = f"n_latent: {n_latent}, n_clusters: {n_clusters or 'from the data'}"
+        self.init_params_["n_latent"] = n_latent
+        self._model_summary_string = (
+            f"n_latent: {n_latent or 'from the data'}, n_clusters: {n_clusters or 'from the data'}"
+        )
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
         super()._initialize(*args, **kwargs)
@@ -248,6 +252,8 @@ class SCMCS(MultiomeModel):
         joint = JointSpace(self.dataset.kinds).to(device)
         seed = self.init_params_["random_state"]
         scores = joint.fit_scores(cells, seed)
+        settings["n_latent"] = settings["n_latent"] or max(NetworkOptions.n_latent, *joint.widths)
+        self.init_params_["n_latent"] = settings["n_latent"]
         placed = joint.fit_placement(scores, cells, seed, settings["modality_weights"])
         warn_of_batches(batch_findings(joint, self.dataset.levels))
         module = SCMCSModule(self.dataset.kinds, joint.widths, settings).to(device)

@@ -80,7 +80,7 @@ def tree(
         handles = []
         for kind in np.unique(kinds):
             color, line, meaning = STYLES[KINDS[kind]]
-            ax.add_collection(LineCollection(lines[kinds == kind], colors=color, linestyles=line, linewidths=1.2))
+            ax.add_collection(LineCollection(list(lines[kinds == kind]), colors=color, linestyles=line, linewidths=1.2))
             handles.append(Line2D([], [], color=color, linestyle=line, linewidth=1.2, label=meaning))
         ax.scatter(np.full(len(tips), end), np.arange(len(tips)), s=36, c=colors, zorder=3, clip_on=False)
         ax.set(xscale="log", xlim=(1.6, end), ylim=(len(tips) - 0.5, -0.7), xlabel="Number of clusters")

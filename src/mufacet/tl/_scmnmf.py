@@ -55,7 +55,7 @@ def scmnmf(
     n_clusters
         The number of clusters. By default as many as the real splits of the tree give; :func:`recut` gives others.
     n_factors
-        The number of factors: by default 25, or as many as there are features or cells if those are fewer.
+        The number of factors: by default 25, fewer for few features, and more for very many cell types.
         :func:`~mufacet.tl.select_rank` helps to choose it.
     model
         A trained model, onto whose fixed loadings these cells are projected. Nothing is trained, so a setting
