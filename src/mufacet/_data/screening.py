@@ -31,8 +31,7 @@ def usable_cells(
     if len(kept) < n_obs:
         reasons = [f"{n_obs - has_counts.sum():,} have no counts in any modality"] * bool(has_counts.sum() < n_obs)
         reasons += [f"{empty.sum():,} look like empty droplets (`drop_empty=False` keeps those)"] * bool(empty.any())
-        message = "Of %s barcodes, %s. They are left out, and get no cluster and an embedding of zeros."
-        logger.warning(message, f"{n_obs:,}", " and ".join(reasons))
+        logger.warning("Of %s barcodes, %s. They are left out.", f"{n_obs:,}", " and ".join(reasons))
     droplets = {name: np.flatnonzero(empty & (modalities[name].panel >= 0)) for name in features}
     antibodies = [name for name, own in features.items() if own.kind == "adt" and len(droplets[name]) >= _MIN_DROPLETS]
     return kept, {name: mean_counts(modalities[name], droplets[name], 10 * _SAMPLE_SIZE) for name in antibodies}
