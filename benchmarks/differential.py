@@ -29,10 +29,10 @@ SHUFFLES = {
 
 
 def shuffled(obs: pd.DataFrame, kept: str | None, sizes: list[int], rng: np.random.Generator) -> pd.Series:
-    """Deal donors into two conditions at random. A donor with both has their true ones swapped or not, by a coin."""
+    """Deal donors into two conditions at random. Half of those with both have them swapped, to cancel the effect."""
     n_pairs, n_first, n_second = sizes
     donors = rng.permutation(obs["donor"].unique())
-    sides = [*rng.integers(2, size=n_pairs), *[0] * n_first, *[1] * n_second]
+    sides = [*np.arange(n_pairs) % 2, *[0] * n_first, *[1] * n_second]
     side = obs["donor"].astype(str).map(dict(zip(donors, sides)))
     side = (side + obs["condition"].cat.codes) % 2 if n_pairs else side
     is_kept = obs["donor"].isin(donors[:n_pairs]) | (obs["condition"] == kept if kept else True)
