@@ -22,13 +22,14 @@ import mufacet as mf
 
 PEERS = ("Orth", "NrKmeans", "ENRC", "AutoNR")
 SLOW_PEERS = ("ENRC", "AutoNR")
-PARTS = ("sets", "planted", "speed")
+PARTS = ("sets", "repeats", "planted", "speed")
 PLANTED = {
     "1: type": {"n_states": 1},
     "2: type, state": {"n_states": 2},
     "2: type, state in ATAC only": {"n_states": 2, "state_modalities": ["atac"]},
     "3: type, two states": {"n_states": [2, 3]},
 }
+UNTREATED = ("pbmc_10x10k", "pbmc_specter", "snare_adbrain", "cellmix_snare")
 SPEED_SET = "pbmc_stim_adt"
 
 
@@ -116,6 +117,25 @@ def real_sets(arguments: argparse.Namespace) -> None:
     report(table, arguments.output, "facets_chosen", title="Clusters in each facet, with no numbers given")
 
 
+def repeats(arguments: argparse.Namespace) -> None:
+    """Run both steps with many seeds and no numbers: on interferon, on a drug within donors, and on untreated cells."""
+    runs = {"kang_8donors": (arguments.repeats, None), "gbm_panobinostat": (arguments.seeds, "donor")}
+    rows = []
+    for name, (n_seeds, batch_key) in (runs | dict.fromkeys(UNTREATED, (arguments.repeats // 4, None))).items():
+        mdata = read_set(arguments.folder, name)
+        for seed in range(n_seeds):
+            common = {"random_state": seed, "accelerator": arguments.accelerator}
+            mf.tl.scmcs(mdata, batch_key=batch_key, progress_bar=False, **common)
+            found = facets(mdata, **common)
+            score = matched_ari([mdata.obs["condition"]], found)[0] if name in runs else np.nan
+            rows.append((name, len(found) > 1, score))
+            print(*rows[-1], flush=True)
+    groups = pd.DataFrame(rows, columns=["set", "second", "ari"]).groupby("set", sort=False)
+    columns = {"runs": ("second", "size"), "with a second facet": ("second", "sum")}
+    table = groups.agg(**columns, **{"mean ARI": ("ari", "mean"), "lowest ARI": ("ari", "min")})
+    report(table, arguments.output, "facets_repeats", title="The condition, with no numbers given")
+
+
 def planted(arguments: argparse.Namespace) -> None:
     """Count how often the number of planted facets comes back."""
     rows = []
@@ -158,9 +178,10 @@ if __name__ == "__main__":
     parser = options(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--repeats", type=int, default=20, help="runs on interferon, and on untreated cells (20)")
     parser.add_argument("--planted-seeds", type=int, default=10, help="number of seeds for the simulations (10)")
     parser.add_argument("--slow-seeds", type=int, default=1, help="number of seeds for ENRC and AutoNR (1)")
     parsed = parser.parse_args()
-    for part, run_part in zip(PARTS, (real_sets, planted, speed), strict=True):
+    for part, run_part in zip(PARTS, (real_sets, repeats, planted, speed), strict=True):
         if part in parsed.parts:
             run_part(parsed)

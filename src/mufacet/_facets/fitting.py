@@ -78,7 +78,7 @@ def find_facets(points: Tensor, given: list[Tensor], batches: Tensor, depths: Te
     mixture = Mixture.from_labels(sample, strata[few], modeled or [0 * codes], n_levels(strata)).refit(
         sample, strata[few]
     )
-    halves = (mixture.refit(sample[half::2], strata[few][half::2]) for half in (0, 1))
+    halves = (mixture.refit(sample[half::2], strata[few][half::2], N_ITER) for half in (0, 1))
     settled, *refits = (fit.labels(sample, strata[few])[: len(modeled)] for fit in (mixture, *halves))
     evidence = evidence_table(cells, settled, refits)
     reasons = ["not asked for"] * len(choice.unasked) + ["depth"] * len(choice.by_depth)
@@ -88,8 +88,7 @@ def find_facets(points: Tensor, given: list[Tensor], batches: Tensor, depths: Te
     if not order:
         return Facets([], evidence, set_aside, pd.DataFrame(columns=list(LOSS_NAMES), dtype=float))
 
-    if len(points) > len(sample):
-        mixture = mixture.refit(points[many], strata[many])
+    mixture = mixture.refit(points[many], strata[many], 1)
     memberships, inputs = mixture.memberships(sample, strata[few]), points[many].to(options.device)
     heads = Heads(inputs[few], [memberships[axis].to(inputs) for axis in order])
     losses = train_heads(heads, inputs, options.n_steps, options.weights, options.seed)

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor, nn
 
+from mufacet._cluster.mixture import discriminant_axes
 from mufacet._facets.losses import clustering_loss, reconstruction_loss, redundancy_loss, soft_assignment
 from mufacet._linalg.functional import floored_softmax
+from mufacet._linalg.kmeans import group_means
 
 BANK_CELLS = 128
 LOSS_NAMES = ("reconstruction", "redundancy", "clustering")
 _BATCH_CELLS = 512
 _LEARNING_RATE = 2e-3
-# Without it the axes lean on faint directions that are quiet only in the commonest cell type.
-_SHRINKAGE = 0.5
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bank_keys: Tensor, bank_values: Tensor) -> Tensor:
@@ -28,31 +28,16 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bank_keys: Tensor, ban
     return weights[:, :1] * values + weights[:, 1:] @ bank_values
 
 
-def subspace_axes(points: Tensor, membership: Tensor) -> Tensor:
-    """Give as many axes as clusters: those that best separate them, scaled to unit variance within clusters.
-
-    ``k`` clusters need ``k - 1`` axes; the last is the widest that is left, so that two clusters can be drawn.
-    """
-    sizes = membership.sum(0)[:, None] + 1e-3
-    means = membership.T @ points / sizes
-    between = means.T @ (sizes * means) / len(points)
-    within = points.T @ points / len(points) - between + _SHRINKAGE * torch.eye(points.shape[1], device=points.device)
-    factor = torch.linalg.cholesky(within.cpu().double())
-    whitening = torch.linalg.inv(factor).T
-    ties = 1e-4 * factor.T @ factor / within.trace().cpu()
-    axes = whitening @ torch.linalg.eigh(whitening.T @ between.cpu().double() @ whitening + ties)[1].flip(1)
-    return axes[:, : membership.shape[1]].to(points)
-
-
 class Head(nn.Module):
     """A facet's subspace and its cluster centres."""
 
-    def __init__(self, points: Tensor, membership: Tensor, bank: Tensor) -> None:
+    def __init__(self, points: Tensor, labels: Tensor, k: int, bank: Tensor) -> None:
         super().__init__()
-        axes = subspace_axes(points, membership)
+        # The axes that best part the clusters. They need k - 1, and one more lets two clusters be drawn.
+        axes = discriminant_axes(points, labels).flip(1)[:, :k]
         self.projections = nn.Parameter(torch.cat([axes] * 3, 1))
         with torch.no_grad():
-            centers = membership.T @ self(points, bank) / (membership.sum(0)[:, None] + 1e-3)
+            centers = group_means(self(points, bank), labels, k)[0]
         self.centers = nn.Parameter(centers)
 
     def forward(self, points: Tensor, bank: Tensor) -> Tensor:
@@ -70,7 +55,7 @@ class Heads(nn.Module):
     def __init__(self, points: Tensor, memberships: list[Tensor]) -> None:
         super().__init__()
         self.register_buffer("bank", points[:BANK_CELLS].clone())
-        self.heads = nn.ModuleList(Head(points, membership, self.bank) for membership in memberships)
+        self.heads = nn.ModuleList(Head(points, own.argmax(1), own.shape[1], self.bank) for own in memberships)
         with torch.no_grad():
             joined = torch.cat(self(points), 1)
             gram = joined.T @ joined + 1e-3 * len(points) * torch.eye(joined.shape[1], device=points.device)

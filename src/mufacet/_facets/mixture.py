@@ -23,6 +23,8 @@ RIDGE = 0.1
 # The share that is kept of a mean's departure from additivity, and of a proportion's from independence. Monocytes may
 # respond more than T cells, and be more often treated, but "treated XOR lymphoid" must fit badly.
 INTERACTION = 0.5
+# The boundaries settle at once. Further steps let a cluster of the main facet gather the weak responders.
+N_EM_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Mixture:
         certain = torch.nn.functional.one_hot(combinations, math.prod(shape)).to(points)
         return cls._maximized(points, strata, certain, (n_strata, *shape))
 
-    def refit(self, points: Tensor, strata: Tensor, n_iter: int = N_ITER) -> Self:
+    def refit(self, points: Tensor, strata: Tensor, n_iter: int = N_EM_STEPS) -> Self:
         """Run EM on these cells."""
         mixture, grid = self, (len(self.means), *self.shape)
         for _ in range(n_iter):

@@ -11,7 +11,7 @@ from mufacet._linalg.kmeans import group_means
 
 # The fewest cells that can stand for a cluster, and the weight, in cells, of every prior.
 FEW_CELLS = 10
-# The steps of every iteration: k-means, projection pursuit, backfitting and EM.
+# The steps of every iteration: k-means, projection pursuit and backfitting.
 N_ITER = 10
 # One thing restates another if that explains this share of it.
 MAX_EXPLAINED = 0.5
