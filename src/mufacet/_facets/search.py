@@ -172,6 +172,8 @@ class Search:
 
 
 def _is_absent(split: Tensor, own: Tensor, others: Tensor) -> bool:
-    """Tell whether other cells spread much less along the direction of a split than its own do; both are centred."""
+    """Tell whether, along a split, other cells spread more like one of its sides than like both; all are centred."""
     to_white = whitening(own)
-    return bool((others @ to_white @ normalize(split.float() @ own @ to_white, dim=0)).var() < MAX_EXPLAINED)
+    direction = to_white @ normalize(split.float() @ own @ to_white, dim=0)
+    # Both sides together have a variance of one, so this compares with the geometric mean.
+    return bool((others @ direction).var() ** 2 < 1 - strength(own @ direction[:, None], split))
