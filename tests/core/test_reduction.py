@@ -72,7 +72,7 @@ def test_scores_from_part_of_the_features_keep_their_scale(kind):
 
 def fitted(cells):
     joint = JointSpace({name: name for name in cells.counts})
-    joint.fit_transform(cells, 0)
+    joint.fit_placement(joint.fit_scores(cells, 0), cells, 0)
     return joint
 
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mufacet._embedding.modes import Modes, closeness, find_modes, hard_centers
+from mufacet._embedding.modes import Modes, closeness, find_modes, hard_centers, some_rows
 from mufacet._embedding.registration import Doubt, Registration
 from mufacet._fitted import Fitted
 from mufacet._linalg.functional import floored_softmax
@@ -54,7 +54,8 @@ class Alignment(Fitted):
     def fit_transform(self, points: Tensor, known: Tensor, blocks: Tensor, groups: Tensor, seed: int) -> Tensor:
         """Learn the moves of ``groups`` (cells by covariates), and give the aligned points."""
         self.blocks = blocks
-        self._fit_whitening(points, known, seed)
+        some = some_rows(points, seed)
+        self._fit_whitening(points[some], known[some], seed)
         self.modes, self.moves, self.owners = points[:0].clone(), points[:0].clone(), groups.new_zeros(0, 3)
         for covariate, codes in enumerate(groups.T):
             levels = _large_levels(codes)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from mufacet._embedding.design import DesignMatrix
+from mufacet._embedding.modes import some_rows
 from mufacet._fitted import Fitted
 from mufacet._linalg.kmeans import group_means, kmeans
 
-MAX_ANCHORS = 32
+MAX_ANCHORS = 64
 # A cell's weight on an anchor is exp(-d^2 / REACH), with d in standard deviations of the cells round an anchor.
 REACH = 4.0
 N_STEPS = 3
@@ -65,6 +66,9 @@ class BatchCorrection(Fitted):
             self.spread = _covariance(points - design.times(differences))
             differences[[covariates.shape[1] + sum(n_levels[:covariate]) + level for covariate, level in aligned]] = 0
             shared = design.times(beyond_composition(differences, self.spread))
+        else:
+            rows = some_rows(points, seed)
+            points, shared = points[rows], shared[rows]
 
         n_anchors = min(MAX_ANCHORS, math.isqrt(len(points)))
         _, labels = kmeans(points - shared, n_anchors, seed=seed, n_iter=5)

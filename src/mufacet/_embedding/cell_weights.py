@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mufacet._embedding.modes import closeness, hard_centers, soft_kmeans
+from mufacet._embedding.modes import closeness, hard_centers, soft_kmeans, some_rows
 from mufacet._fitted import Fitted
 from mufacet._linalg.functional import floored_softmax
 
@@ -33,6 +33,10 @@ class Measurement(NamedTuple):
     log_depth: Tensor
     trust: Tensor
 
+    def take(self, rows: Tensor) -> "Measurement":
+        """Keep some of the cells."""
+        return Measurement(*(part[rows] for part in self))
+
 
 class CellWeights(Fitted):
     """A mixture of states in the joint space, by which each modality is predicted from the others."""
@@ -50,6 +54,8 @@ class CellWeights(Fitted):
 
     def fit(self, points: Tensor, blocks: Tensor, cells: Measurement, seed: int) -> None:
         """Learn the states from complete points (cells by dimensions)."""
+        rows = some_rows(points, seed)
+        points, cells = points[rows], cells.take(rows)
         self.blocks, measured = blocks, cells.measured.float()
         known = measured @ blocks.T
         start, residuals = hard_centers(points, N_STATES, seed)

@@ -10,14 +10,14 @@ from mufacet._embedding.registration import Doubt
 from mufacet._runtime.log import listing
 
 _FAILED = "modality set aside"
-_FINDINGS = {Doubt.BENT: "matched by arrangement", Doubt.UNCONFIRMED: "match unconfirmed", Doubt.HELD: "left in place"}
+_FINDINGS = {Doubt.BENT: "unlike types matched", Doubt.UNCONFIRMED: "match unconfirmed", Doubt.HELD: "left in place"}
 _MESSAGES = {
     _FAILED: "In {levels} of obs[{column!r}], {modality!r} does not follow the cell types that the other modalities "
     "show, as when a staining has failed. It gets no weight there, and is filled in from the other batches. To use it "
     "all the same, pass `modality_weights=`.",
-    _FINDINGS[Doubt.BENT]: "Within one cell type, {levels} of obs[{column!r}] and the other batches differ as much as "
-    "related types do, so types were matched by their arrangement. Related types that are each in one batch only may "
-    "have been joined. Compare each cluster's markers between batches.",
+    _FINDINGS[Doubt.BENT]: "Some cells in {levels} of obs[{column!r}] differ from their match in other batches as much "
+    "as related types do, as is usual between studies, species or treatments. They were joined. If each of two related "
+    "types is in one batch only, they may now be one cluster; to check, compare markers between batches.",
     _FINDINGS[Doubt.UNCONFIRMED]: "Batch and cell type cannot be told apart in {levels} of obs[{column!r}]: there are "
     "too few types to compare, and the cells were moved far to meet other batches. If they are of a type that those "
     "lack, the type is now lost. Then leave {column!r} out, or give such libraries the batch that they were made with.",

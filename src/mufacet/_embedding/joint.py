@@ -34,7 +34,10 @@ WORTH = {"adt": 4}
 
 def component_weights(pca: PCA, kind: Kind, share: float | None = None) -> Tensor:
     """Give the variance that each of a modality's components gets in the joint space, up to a common factor."""
-    within = (pca.variances / pca.noise).sqrt() * pca.reliability.clamp_min(RELIABILITY_FLOOR)
+    # Noise that differs between cells passes for weak signal, so a doubtful component counts less than its reliability.
+    # On a small panel the reliability errs the other way.
+    certainty = pca.reliability if len(pca.mean) <= SMALL_PANEL else pca.reliability.square()
+    within = (pca.variances / pca.noise).sqrt() * certainty.clamp_min(RELIABILITY_FLOOR)
     if share is None:
         share = float(pca.reliability.clamp_min(RELIABILITY_FLOOR / 4).pow(4).sum()) * WORTH.get(kind, 1)
     return within / within.sum() * share
@@ -54,7 +57,10 @@ class Placement(NamedTuple):
 
 
 class JointSpace(Fitted):
-    """The joint embedding that both models start from."""
+    """The joint embedding that both models start from. docs/joint-space.md describes it.
+
+    Scores are scaled, judged by sample, aligned, filled in, corrected, and last weighted by cell.
+    """
 
     weights: Tensor
     donors: Tensor
@@ -91,10 +97,6 @@ class JointSpace(Fitted):
         shares = (float(part.square().sum()) for part in self.weights.split(self.widths))
         return dict(zip(self.names, shares, strict=True))
 
-    def fit_transform(self, cells: Chunk, seed: int, shares: dict[str, float] | None = None) -> Tensor:
-        """Learn the components, weights and batch effects, and give the cells' positions."""
-        return self.fit_placement(self.fit_scores(cells, seed), cells, seed, shares).points
-
     def transform(self, cells: Chunk) -> Tensor:
         """Give the cells' positions; each depends on that cell and its covariates alone."""
         return self.place(self.scores(cells), cells).points
@@ -126,7 +128,7 @@ class JointSpace(Fitted):
         """
         variances = torch.cat(
             [
-                component_weights(pca, cells.counts[name].kind, shares and shares[name])
+                component_weights(pca, cells.counts[name].kind, shares[name] if shares else None)
                 for name, pca in self.pcas.items()
             ]
         )
@@ -142,15 +144,14 @@ class JointSpace(Fitted):
         known = usable.measured.float() @ blocks.T
         aligned = self.alignment.fit_transform(raw * known, known, blocks, groups, seed)
         if several:
-            rows = choose_donors(usable.measured.numpy(force=True), seed)
+            rows = self._tensor(choose_donors(usable.measured.numpy(force=True), seed))
             self.donors, self.donor_measured = aligned[rows], usable.measured[rows]
         filled, lenders = self._fill(aligned, usable)
         self.correction.fit(filled, groups, cells.n_levels, covariates, seed, self.alignment.levels)
         corrected = filled - self.correction.offsets(filled, groups, covariates)
         if several:
             self.cell_weights.fit(corrected, blocks, usable, seed)
-            donors = Measurement(*(part[rows] for part in usable))
-            points, _, expected = self.cell_weights.transform(corrected[rows], self._shares, donors)
+            points, _, expected = self.cell_weights.transform(corrected[rows], self._shares, usable.take(rows))
             self.donor_scatter = points - expected
         return self._weighted(raw, filled, corrected, lenders, cells, usable)
 
@@ -181,28 +182,13 @@ class JointSpace(Fitted):
         copy.correction = self.correction.adapted(filled[free], groups[free], cells.n_levels, covariates[free])
         return copy
 
-    def fit_uncorrected(
-        self, cells: Chunk, seed: int, shares: dict[str, float] | None, normalized: dict[str, SparseMatrix]
-    ) -> Tensor:
-        """Learn as ``fit_transform`` does, and give the positions with the batch effects still in them."""
-        placed = self.fit_placement(self.fit_scores(cells, seed, normalized), cells, seed, shares)
-        return placed.corrected + placed.offsets
-
-    def uncorrected(self, cells: Chunk, normalized: dict[str, SparseMatrix]) -> Tensor:
-        """Give the cells' positions with the batch effects still in them."""
-        placed = self.place(self.scores(cells, normalized), cells)
-        return placed.corrected + placed.offsets
-
-    def offsets(self, points: Tensor, cells: Chunk) -> Tensor:
-        """Give the part of the uncorrected positions that is due to batches and covariates."""
-        return self.place(list((points / self.weights.clamp_min(1e-30)).split(self.widths, dim=1)), cells).offsets
-
     def _weighted(
         self, raw: Tensor, filled: Tensor, corrected: Tensor, lenders: Tensor, cells: Chunk, usable: Measurement
     ) -> Placement:
         """Weight the corrected points by cell, and gather the result."""
         observed = self._tensor(self._measured(cells)).float() @ self._blocks.T
         offsets = torch.lerp(filled, raw, observed) - corrected
+        # One modality has nothing to be weighed against, and a model of format 1 has no weights by cell.
         if not len(self.donor_scatter):
             return Placement(corrected, offsets, as_weights(self._shares, usable.measured), corrected)
         points, weights, _ = self.cell_weights.transform(corrected, self._shares, usable)

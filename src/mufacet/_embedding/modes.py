@@ -11,6 +11,8 @@ from mufacet._linalg.kmeans import group_means, kmeans
 CELLS_PER_CENTER = 20
 MIN_CENTERS = 4
 N_SOFT_STEPS = 8
+# A few dozen centres gain nothing from more cells than this.
+MAX_CELLS = 6_000
 # Centres closer than this squared distance, in units of the noise, are one mode.
 SAME_MODE = 0.25
 # A mode has a modality if this share of its cells have it.
@@ -28,6 +30,12 @@ class Modes(NamedTuple):
 def closeness(points: Tensor, known: Tensor, centers: Tensor) -> Tensor:
     """Give minus the squared distances (cells by centres) over the ``known`` columns, up to a constant by cell."""
     return torch.addmm(known @ centers.square().T, points * known, centers.T, beta=-1, alpha=2)
+
+
+def some_rows(points: Tensor, seed: int) -> Tensor:
+    """Give at most ``MAX_CELLS`` ascending rows, drawn at random."""
+    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))
+    return order[:MAX_CELLS].sort().values.to(points.device)
 
 
 def hard_centers(points: Tensor, most: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -54,6 +62,8 @@ def soft_kmeans(points: Tensor, known: Tensor, centers: Tensor, temperature: flo
 
 def find_modes(points: Tensor, known: Tensor, temperature: float, most: int, seed: int) -> Modes:
     """Give the distinct modes of points (cells by dimensions) whose noise has a total variance of one."""
+    rows, n_cells = some_rows(points, seed), len(points)
+    points, known = points[rows], known[rows]
     start, _ = hard_centers(points * known, most, seed)
     centers, sizes, measured = (
         part.cpu().double() for part in soft_kmeans(points, known, start, temperature, N_SOFT_STEPS)
@@ -67,4 +77,4 @@ def find_modes(points: Tensor, known: Tensor, temperature: float, most: int, see
     weights = members[members.any(1)] * sizes
     sizes = weights.sum(1)
     weights /= sizes[:, None]
-    return Modes(weights @ centers, sizes, (weights @ measured >= MIN_MEASURED).double())
+    return Modes(weights @ centers, sizes * n_cells / len(rows), (weights @ measured >= MIN_MEASURED).double())

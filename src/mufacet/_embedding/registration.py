@@ -37,7 +37,7 @@ class Doubt(IntEnum):
     """What the data could not settle about a batch."""
 
     NONE = 0
-    BENT = 1  # Its types lie as far from their matches as related types do from one another.
+    BENT = 1  # Some of its types lie as far from their matches as related types do from one another.
     UNCONFIRMED = 2  # It was moved much further than its own modes are apart, so nothing confirms the match.
     HELD = 3  # It looks like a type of its own, and was not moved.
 
@@ -49,12 +49,12 @@ class Registration:
     """
 
     def __init__(self, batches: list[Modes], blocks: Tensor, noise: Tensor, *, fixed: bool) -> None:
-        self.centers, sizes, self.known = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        self.centers, self.sizes, self.known = (torch.cat(parts) for parts in zip(*batches, strict=True))
         self.blocks, self.fixed, self.counts = blocks, fixed, [len(modes.sizes) for modes in batches]
         self.batch = torch.repeat_interleave(torch.tensor(self.counts))
         self.members = torch.eye(len(batches), dtype=torch.float64)[self.batch]
         self.same = self.members @ self.members.T
-        self.n_cells = sizes @ self.members
+        self.n_cells = self.sizes @ self.members
         # Distances over the modalities that two modes share are scaled up to all modalities.
         self.overlap = (self.known * noise) @ self.known.T / noise.sum()
         self.has = (self.members.T @ self.known > 0).double()
@@ -64,7 +64,8 @@ class Registration:
 
         # A type weighs about the same however many cells it has, so that its share of a batch has little say.
         self.distances = self._distances(self.centers)
-        mass = sizes**1.3 / (sizes + FEW_CELLS) / (self.same * (-self.distances / KINSHIP).exp()).sum(1).clamp_min(1)
+        mass = self.sizes**1.3 / (self.sizes + FEW_CELLS)
+        mass /= (self.same * (-self.distances / KINSHIP).exp()).sum(1).clamp_min(1)
         self.mass = mass / (self.same @ mass)
         self.means = self._batch_means(self.centers)
         self.centered = (self.centers - self.means[self.batch]) * self.known
@@ -81,12 +82,17 @@ class Registration:
         for flexibility in FLEXIBILITY:
             matches, mismatch = self._match(self.centers - moves)
             if not flexibility:
-                misfit = self._over_partners(mismatch)
+                misfit, alone = self._over_partners(mismatch), self._nearest_partner(moves)
                 bending = self._over_partners((mismatch - 0.9 * CHANCE) * self.alike)
             moves = self._moves(matches / self._by_mode(mismatch), flexibility * bending)
         moves += self._responses(moves)
         held = self._hold(moves)
-        doubts = torch.where(held, Doubt.HELD, self._doubts(moves, misfit, bending))
+        # Either the whole batch was bent far, or a mode that stood out from the rest was.
+        is_joined = (alone > (3 * misfit).clamp_min(FAR)[self.batch]) & (self._nearest_partner(moves) < FAR / 2)
+        is_bent = (is_joined * self.sizes) @ self.members > 2 * FEW_CELLS
+        is_bent |= bending > (self.breadth.diagonal() / 4).clamp_min(FAR)
+        doubts = torch.where(self._is_unconfirmed(moves, misfit), Doubt.UNCONFIRMED, is_bent * Doubt.BENT)
+        doubts[held] = Doubt.HELD
         return list(moves.split(self.counts)), doubts
 
     def _match(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,7 +175,7 @@ class Registration:
                 moves[self.batch == batch], held[batch] = shifts[batch] - step, True
         return held
 
-    def _doubts(self, moves: Tensor, misfit: Tensor, bending: Tensor) -> Tensor:
+    def _is_unconfirmed(self, moves: Tensor, misfit: Tensor) -> Tensor:
         shifts, breadth, weights = self._batch_means(moves), self.breadth.diagonal(), self.pairs * self.n_cells
         others = weights @ shifts / weights.sum(1, keepdim=True).clamp_min(1)
         travel = ((shifts - others) * self.has).square().sum(1)
@@ -177,8 +183,11 @@ class Registration:
         # A match is confirmed by the likeness of two arrangements of types, and a narrow batch has none to show.
         is_narrow, is_unlike = breadth < BREADTH[1] * widest, misfit > breadth / 4
         limit = torch.where(is_narrow, widest / 3, torch.where(is_unlike, 3 * breadth, torch.inf))
-        doubts = torch.where(bending > (breadth / 4).clamp_min(FAR), Doubt.BENT, Doubt.NONE)
-        return torch.where(travel > limit.clamp_min(FAR), Doubt.UNCONFIRMED, doubts)
+        return travel > limit.clamp_min(FAR)
+
+    def _nearest_partner(self, moves: Tensor) -> Tensor:
+        """Give each moved mode's squared distance from the nearest mode of any batch that it is matched with."""
+        return torch.where(self._by_mode(self.pairs), self._distances(self.centers - moves), torch.inf).amin(1)
 
     def _distances(self, positions: Tensor) -> Tensor:
         values = positions * self.known

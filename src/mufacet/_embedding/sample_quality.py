@@ -16,6 +16,8 @@ FULL_SLOPE = 0.5
 FAILED_SLOPE = 0.25
 # A batch is judged only if the other modalities show this share of the usual variety. A sorted library shows none.
 MIN_VARIETY = 0.4
+# A modality is judged only if the others predict this share of it in an average batch.
+MIN_PREDICTABLE = 0.02
 
 
 class SampleQuality(Fitted):
@@ -59,6 +61,8 @@ class SampleQuality(Fitted):
         self.usual_depth = (log_depth * measured).sum(0) / measured.sum(0).clamp_min(1)
         self.trust = self.depths = points.new_zeros(0, blocks.shape[1])
         self._add_batches(points, measured, log_depth, batch)
+        # A modality that is set aside must be left in some batch, from which it can be filled in.
+        self.trust[:, ~(measured & (self.trust[batch] > 0)).any(0)] = 1
 
     def adapted(self, points: Tensor, measured: Tensor, log_depth: Tensor, batch: Tensor, n_seen: int) -> Self:
         """Give a copy that has also judged the batches from ``n_seen`` on."""
@@ -76,7 +80,8 @@ class SampleQuality(Fitted):
         return trust[rows], torch.cat([self.depths, self.usual_depth[None]])[rows]
 
     def _add_batches(self, points: Tensor, measured: Tensor, log_depth: Tensor, batch: Tensor) -> None:
-        trust, depths, maps = [*self.trust], [*self.depths], {}
+        trust, depths = [*self.trust], [*self.depths]
+        maps: dict[tuple[bool, ...], list[tuple[Tensor, Tensor]]] = {}
         for level in range(len(trust), int(batch.max()) + 1):
             rows = batch == level
             n_cells, own = measured[rows].sum(0), torch.ones_like(self.usual_depth)
@@ -113,7 +118,10 @@ class SampleQuality(Fitted):
             # The slope gets the benefit of three standard errors.
             slopes.append((products.mean() + 3 * products.std() / len(points) ** 0.5) / energy)
             by_noise, usual = noise @ coefficients.square().sum(1), (coefficients * (covariance @ coefficients)).sum()
-            varieties.append((energy - by_noise) / (usual - by_noise).maximum(usual / 4).clamp_min(1e-30))
+            is_predictable = usual > MIN_PREDICTABLE * covariance.diagonal()[own].sum() + 1e-10
+            varieties.append(
+                is_predictable * (energy - by_noise) / (usual - by_noise).maximum(usual / 4).clamp_min(1e-30)
+            )
         slope, variety = torch.stack(slopes), torch.stack(varieties)
         # Disagreement is mutual. The modality that has failed shows little variety, so the one that is predicted to
         # vary least is the sound one.

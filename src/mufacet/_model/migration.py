@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from mufacet._cluster.clustering import Clustering
-from mufacet._embedding.joint import JointSpace
 
 
 def migrate(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -24,11 +23,6 @@ def _from_version_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> 
     # No gene was capped.
     for name in [name for name in tensors if name.endswith("normalizer.scale")]:
         tensors[name.removesuffix("scale") + "max_share"] = tensors[name].new_ones(())
-    # Batches were not aligned or judged, and cells had no weights of their own. These parts do nothing while empty.
-    for joint in [name.removesuffix("weights") for name in tensors if name.endswith("joint.weights")]:
-        tensors |= {
-            joint + name: tensors.get(joint + name, empty) for name, empty in JointSpace({}).state_dict().items()
-        }
     # There was no tree. Each cluster of scMCs is its own leaf, and scMNMF needs none.
     rule = {name: tensors.get(f"module.clusters.{name}", empty) for name, empty in Clustering().state_dict().items()}
     rule["leaf_weights"], rule["leaf_biases"] = rule["weights"].clone(), rule["biases"].clone()
