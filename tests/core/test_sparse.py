@@ -30,7 +30,9 @@ def test_products_and_sums(problem):
     matrix, dense, _ = problem
     assert_holds(matrix, dense)
     assert_holds(matrix.T, dense.T)
-    assert_holds(matrix.scaled(0.5).T, dense.T / 2)
+    copy = matrix.with_values(matrix.values * 1)
+    assert_holds(copy.T, dense.T)
+    assert_holds(copy.scaled_in_place(0.5).T, dense.T / 2)
     np.testing.assert_array_equal(matrix.row_sums(), dense.sum(1))
     np.testing.assert_array_equal(matrix.column_sums(), dense.sum(0))
     np.testing.assert_array_equal(matrix.column_lengths(), (dense > 0).sum(0))

@@ -132,3 +132,12 @@ def test_reading_ahead_keeps_the_order_and_passes_errors_on():
     assert [next(pieces), next(pieces)] == [2, 3]
     with pytest.raises(ZeroDivisionError):
         next(pieces)
+
+
+def test_samples_and_chunks_of_wide_data_are_bounded_by_their_values(mdata, monkeypatch):
+    dataset = read_dataset(mdata)
+    per_cell = sum(adata.X.nnz for adata in mdata.mod.values()) / mdata.n_obs
+    monkeypatch.setattr(limits, "CHUNK_VALUES", int(20.5 * per_cell))
+    monkeypatch.setattr(limits, "SAMPLE_VALUES", int(50.5 * per_cell))
+    assert [len(chunk) for chunk in dataset.chunks(1000)] == [20] * 6
+    assert (dataset.sample_size(), dataset.sample_size(110)) == (50, 110)

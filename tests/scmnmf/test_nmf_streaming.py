@@ -70,7 +70,7 @@ def test_passes_over_all_cells_lower_the_objective(streamed):
 def test_small_chunks_from_disk_give_the_result_in_memory(streamed, fit, monkeypatch):
     mdata, folder, _ = streamed
     monkeypatch.setattr(limits, "RESIDENT_VALUES", 0)
-    monkeypatch.setattr(streaming, "CHUNK_CELLS", (150, 150))
+    monkeypatch.setattr(streaming, "CHUNK_CELLS", 150)
     backed = mf.read_backed(folder / "cells.h5mu")
     assert not fit(backed, **OPTIONS).dataset.in_memory
     np.testing.assert_allclose(backed.obsm["X_scmnmf"], mdata.obsm["X_scmnmf"], atol=1e-3)

@@ -31,9 +31,10 @@ def fit_sample(dataset: Dataset, size: int, seed: int, device: torch.device = HO
     n_unusual = int(UNUSUAL_SHARE * size)
     if dataset.n_cells <= size or n_unusual < N_PROFILES:
         return dataset.sample(size, seed, device)
+    dataset.require_room(size, device)
     probe = dataset.sample(int(PROFILE_SHARE * size), seed)
     misfit = _misfit(dataset, {name: _profiles(part, seed, device) for name, part in _measured(probe)}, size // 2)
-    drawn = dataset.sample(size - n_unusual, seed, device).index
+    drawn = dataset.sample_rows(size - n_unusual, seed)
     misfit[drawn] = -np.inf
     worst = np.argsort(-misfit, kind="stable")[: min(CANDIDATES_PER_PLACE * n_unusual, dataset.n_cells - len(drawn))]
     # Candidates take turns by their own groups, so that one numerous kind cannot take all the places.

@@ -93,7 +93,10 @@ class SparseMatrix:
     def _times(self, dense: Tensor) -> Tensor:
         if self.device.type != "cpu" or len(self._parts) == 1:
             return _bag_sums(dense, *self.tensors)
-        return torch.cat(list(parallel_map(lambda part: _bag_sums(dense, *part.tensors), self._parts)))
+        # Rows that fill whole cache lines are fetched faster.
+        padded = pad(dense, (0, -dense.shape[1] % 16)) if dense.shape[1] > 8 else dense
+        products = parallel_map(lambda part: _bag_sums(padded, *part.tensors)[:, : dense.shape[1]], self._parts)
+        return torch.cat(list(products))
 
     @cached_property
     def _parts(self) -> list["SparseMatrix"]:
@@ -160,11 +163,12 @@ class SparseMatrix:
         for _ in parallel_map(replace, entry_blocks(self._matrix.indptr)):
             pass
 
-    def scaled(self, factor: float) -> Self:
-        """Multiply by a number, keeping the transpose if it has been made."""
-        scaled = self.with_values(self.values * factor)
+    def scaled_in_place(self, factor: float) -> Self:
+        """Multiply by a number, keeping the transpose if it has been made. This matrix must not be used again."""
+        self.values *= factor
+        scaled = self.with_values(self.values)
         if "T" in vars(self):
-            scaled.T = self.T.scaled(factor)
+            scaled.T = self.T.scaled_in_place(factor)
         return scaled
 
     def log1p(self) -> Self:

@@ -60,8 +60,8 @@ def summary_line(data: Data, key: str) -> str:
     origin = "of the reference" if params["mapped"] else "as asked" if "n_clusters" in params else "found in the data"
     shares = ", ".join(f"{name} {share:.0%}" for name, share in result["modality_weights"].items())
     factors = f"{len(result['variance_explained'])} factors and " if "variance_explained" in result else ""
-    counts = {"barcodes": aside["n_barcodes"], "features": len(aside.get("features", ()))}
-    left_out = " and ".join(f"{number:,} {what}" for what, number in counts.items() if number)
+    counts = {"barcode": aside["n_barcodes"], "feature": len(aside.get("features", ()))}
+    left_out = " and ".join(f"{number:,} {what}{'s' * (number > 1)}" for what, number in counts.items() if number)
     return f"{n_cells:,} cells ({shares}): {factors}{result['n_clusters']} clusters {origin}, in obs[{key!r}]." + (
         f" Set aside: {left_out}." if left_out else ""
     )

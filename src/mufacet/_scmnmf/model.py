@@ -19,7 +19,8 @@ from mufacet._model.base import MultiomeModel
 from mufacet._model.projection import Projection
 from mufacet._model.seed import DEFAULT_SEED, resolve_seed
 from mufacet._model.weights import by_modality, modality_shares
-from mufacet._runtime.devices import matmul_precision, resolve_device
+from mufacet._runtime.devices import computing, resolve_device
+from mufacet._runtime.progress import progress
 from mufacet._scmnmf import streaming, training
 from mufacet._scmnmf.module import Factorization
 from mufacet._scmnmf.options import ObjectiveOptions, SolverOptions
@@ -112,14 +113,14 @@ class SCMNMF(MultiomeModel):
         self.train_params_: dict[str, Any] = {}
         self.pass_history_: pd.DataFrame | None = None
 
-    @matmul_precision("highest")
+    @computing()
     def train(
         self,
         *,
         max_iter: int = 500,
         tol: float = 1e-5,
         n_restarts: int = 1,
-        sample_size: int = 20_000,
+        sample_size: int | None = None,
         n_passes: int = 1,
         accelerator: str = "auto",
         distributed: bool = False,
@@ -138,8 +139,8 @@ class SCMNMF(MultiomeModel):
             Above 1, start from the consensus of this many factorisations from random starts, and report
             each factor's :attr:`factor_stability`. Otherwise the start is deterministic.
         sample_size
-            The most cells that are held in memory and joined to each other in the graph. Further cells are
-            streamed, and joined to their neighbours among these.
+            The most cells that are held in memory and joined to each other in the graph: by default 20,000, or fewer
+            if they have more than 75 million non-zero counts. Further cells are streamed, and joined to these.
         n_passes
             Where cells are streamed, the number of passes over all of them that refine H and F.
         accelerator
@@ -154,12 +155,13 @@ class SCMNMF(MultiomeModel):
         """
         dataset, device = self._begin_training(), resolve_device(accelerator)
         options = ObjectiveOptions(**self.init_params_)
-        schedule = SolverOptions(max_iter, tol, n_restarts, sample_size, n_passes, progress_bar)
-        options.check_fits(dataset, min(sample_size, dataset.n_cells))
-        params = {name: value for name, value in asdict(schedule).items() if name != "progress_bar"}
+        schedule = SolverOptions(max_iter, tol, n_restarts, dataset.sample_size(sample_size), n_passes)
+        options.check_fits(dataset, min(schedule.sample_size, dataset.n_cells))
+        params = asdict(schedule)
         processes = Processes.joined((dataset.fingerprint, self.init_params_, params)) if distributed else Processes()
         module = Factorization(dataset.kinds, dataset.is_counts, options.n_neighbors).to(device)
-        report = training.train(module, dataset, options, schedule, processes, keep_on_interrupt)
+        with progress("scMNMF", progress_bar and processes.rank == 0):
+            report = training.train(module, dataset, options, schedule, processes, keep_on_interrupt)
 
         self.module, self.train_params_ = module, params
         self.init_params_["n_factors"] = len(module.loadings)
@@ -227,7 +229,7 @@ class SCMNMF(MultiomeModel):
         scores, like = self.project(dataset).embedding, self.module.loadings
         return self._preparation_for(dataset).joint, lambda cells: like.new_tensor(scores[cells.index])
 
-    @matmul_precision("highest")
+    @computing()
     def _project(self, dataset: Dataset, chunk_size: int | None) -> Projection:
         preparation = self._preparation_for(dataset)
         solved = streaming.embed(self.module, preparation, dataset, Processes(), chunk_size)

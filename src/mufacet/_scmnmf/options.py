@@ -76,7 +76,6 @@ class SolverOptions:
     n_restarts: int
     sample_size: int
     n_passes: int
-    progress_bar: bool
 
     def __post_init__(self) -> None:
         check_count("max_iter", self.max_iter)

@@ -89,7 +89,7 @@ class Preparation(Fitted):
         for (name, features), scale in zip(self.features.items(), self.scales.tolist(), strict=True):
             counts = cells.counts[name]
             panels = counts.panels[:, features.numpy(force=True)]
-            blocks.append(Block(normalized[name].scaled(scale), counts.panel, panels))
+            blocks.append(Block(normalized[name].scaled_in_place(scale), counts.panel, panels))
         return Target(blocks)
 
     def _corrected(self, target: Target, placed: Placement, cells: Chunk) -> tuple[Completed, Tensor]:

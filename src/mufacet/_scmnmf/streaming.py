@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from functools import reduce
 from operator import add
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mufacet._data.chunk import Chunk
 from mufacet._data.dataset import Dataset
 from mufacet._linalg.neighbors import NeighborIndex
+from mufacet._runtime.progress import counted
 from mufacet._scmnmf.blocks import update_shared
 from mufacet._scmnmf.coverage import Index
 from mufacet._scmnmf.module import Factorization
@@ -19,17 +19,15 @@ from mufacet._scmnmf.preparation import Preparation
 from mufacet._scmnmf.processes import Processes
 from mufacet._scmnmf.target import inner
 
-CHUNK_VALUES = 2**24
-CHUNK_CELLS = (1_024, 16_384)
+CHUNK_CELLS = 16_384
 # Reading the cells costs far more than a pass over H, so H is solved almost exactly each time.
 N_SHARED_PASSES = 20
 
 
 def own_chunks(dataset: Dataset, processes: Processes, size: int | None = None) -> Iterator[Chunk]:
     """Read this process's share of the cells, in chunks of bounded memory and at least one for every process."""
-    values_per_cell = sum(features.detection.sum() for features in dataset.schema.features.values())
-    size = size or int(np.clip(CHUNK_VALUES / values_per_cell, *CHUNK_CELLS))
-    return dataset.chunks(min(size, dataset.n_cells // processes.size), shard=(processes.rank, processes.size))
+    size = min(size or CHUNK_CELLS, dataset.n_cells // processes.size)
+    return dataset.chunks(size, shard=(processes.rank, processes.size))
 
 
 def refine(module: Factorization, dataset: Dataset, processes: Processes) -> dict[str, float]:
@@ -66,7 +64,7 @@ def embed(
     scores = torch.zeros(dataset.n_cells, len(module.loadings))
     membership = torch.zeros(dataset.n_cells, len(module.profiles))
     search = NeighborIndex(module.reference)
-    for cells in own_chunks(dataset, processes, chunk_size):
+    for cells in counted(own_chunks(dataset, processes, chunk_size), dataset.n_cells // processes.size):
         data, points = preparation.transform(cells)
         factors = module.project(data, module.prior(points, search))
         scores[cells.index], membership[cells.index] = factors.scores.T.cpu(), factors.membership.cpu()

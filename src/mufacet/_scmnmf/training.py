@@ -10,12 +10,12 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import one_hot
-from tqdm.auto import tqdm
 
 from mufacet._data.dataset import Dataset
 from mufacet._embedding.sampling import fit_sample
 from mufacet._linalg.kmeans import group_means
 from mufacet._linalg.neighbors import neighbor_graph
+from mufacet._runtime import progress
 from mufacet._runtime.log import logger
 from mufacet._scmnmf import streaming
 from mufacet._scmnmf.blocks import ScoreBlock
@@ -31,6 +31,7 @@ from mufacet._scmnmf.start import sketch, start_factors
 from mufacet._scmnmf.variance import variance_explained
 
 ANCHOR_SHARE = 0.5
+USUAL_SWEEPS = 15
 
 
 @dataclass
@@ -63,10 +64,12 @@ def train(
             fit.solve(report.sweeps)
         if is_sampled:
             processes.copy_first(module)
-            for _ in tqdm(range(schedule.n_passes), "Passes", disable=not (fit and schedule.progress_bar), leave=False):
+            for _ in range(schedule.n_passes):
+                progress.report("clustering")
                 report.passes.append(_per_cell(streaming.refine(module, dataset, processes), dataset.n_cells))
     if fit:
         report.fitted = fit.finish()
+        del fit
     processes.copy_first(module)
     report = processes.from_first(report)
     if is_sampled:
@@ -96,8 +99,12 @@ class SampleFit:
     ) -> None:
         self.module, self.options, self.schedule = module, options, schedule
         seed = int(options.random_state)
-        self.cells = fit_sample(dataset, schedule.sample_size, seed, module.loadings.device)
-        self.data, points = module.preparation.fit_transform(self.cells, seed, options.modality_weights)
+        progress.report("components")
+        cells = fit_sample(dataset, schedule.sample_size, seed, module.loadings.device)
+        self.data, points = module.preparation.fit_transform(cells, seed, options.modality_weights)
+        self.rows = cells.index
+        # The counts of a streamed sample take as much memory again as the fit.
+        del cells
         self.target = self.data.target
         self.n_factors = options.rank(self.target.n_cells, self.target.n_features, max(module.preparation.joint.widths))
         self.runs: list[Tensor] = []
@@ -119,12 +126,12 @@ class SampleFit:
         """Descend on the whole objective, keeping the module and ``history`` at the last finished sweep."""
         module, schedule = self.module, self.schedule
         steps = descend(self.target, self.factors, module.penalties, self.graph, tol=schedule.tol)
-        with tqdm(desc="Sweeps", disable=not schedule.progress_bar, leave=False) as bar:
-            for factors, terms in islice(steps, schedule.max_iter):
-                module.loadings, module.profiles = factors.loadings, factors.profiles
-                module.reference_membership = factors.membership
-                history.append(_per_cell(terms, self.target.n_cells))
-                bar.update()
+        for factors, terms in islice(steps, schedule.max_iter):
+            module.loadings, module.profiles = factors.loadings, factors.profiles
+            module.reference_membership = factors.membership
+            history.append(_per_cell(terms, self.target.n_cells))
+            # The number of sweeps is not known ahead, so the bar only nears the end of this step.
+            progress.report("training", len(history) / (len(history) + USUAL_SWEEPS))
         if len(history) == schedule.max_iter and schedule.tol > 0:
             message = f"SCMNMF was still improving after max_iter={schedule.max_iter} sweeps. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=5)
@@ -143,7 +150,7 @@ class SampleFit:
         scores = factors.scores.T.contiguous()
         if n_unused := int((scores.amax(0) == 0).sum()):
             logger.warning("No cell uses %d of the factors. Lower n_factors or the sparsities.", n_unused)
-        module.imputer.defer(self.cells.index, module.reference, scores)
+        module.imputer.defer(self.rows, module.reference, scores)
         # The factors have moved since the tree was grown on them.
         module.clusters.refit(scores, self.leaves, int(self.options.random_state))
         return module.numbered(scores.cpu(), factors.membership.cpu())
@@ -153,7 +160,8 @@ class SampleFit:
         sketched = sketch(self.data, self.n_factors)
         if schedule.n_restarts == 1:
             return start_factors(sketched, self.n_factors)
-        for number in tqdm(range(schedule.n_restarts), "Restarts", disable=not schedule.progress_bar, leave=False):
+        for number in range(schedule.n_restarts):
+            progress.report("training", number / schedule.n_restarts)
             run = restart(
                 target,
                 sketched,

@@ -11,8 +11,7 @@ from mufacet._data.sources import Modalities
 from mufacet._embedding import features
 from mufacet._results.features import field_of, write_by_feature
 from mufacet._results.writer import Writer
-
-SAMPLE_SIZE = 20_000
+from mufacet._runtime.devices import computing
 
 
 def select_features(
@@ -40,7 +39,7 @@ def select_features(
     modalities, layer
         Which modalities to use and where their counts are, as in :meth:`mufacet.SCMCS.setup_mudata`.
     random_state
-        The seed of the sample of 20,000 cells that is used where there are more.
+        The seed of the sample that is used where there are more cells than a model fits at once.
     key_added
         The name of the column, which replaces an earlier one of this function, but not scanpy's or your own.
 
@@ -61,7 +60,7 @@ def select_features(
     >>> int(mdata["rna"].var["highly_variable"].sum())
     50
     """
-    with Writer(mdata, "pp.select_features", key_added, extend=True) as writer:
+    with Writer(mdata, "pp.select_features", key_added, extend=True) as writer, computing():
         dataset = read_dataset(mdata, modalities=modalities, layer=layer, drop_empty=True, copy=False)
         writer.claim(*(field_of(dataset, name, "var", key_added) for name in dataset.present))
         asked = n_top if isinstance(n_top, Mapping) else {} if n_top is None else dict.fromkeys(dataset.kinds, n_top)
@@ -69,7 +68,7 @@ def select_features(
         for name, number in asked.items():
             check_count("n_top", number)
             numbers[dataset.resolve(name)] = number
-        for name, counts in dataset.sample(SAMPLE_SIZE, random_state).counts.items():
+        for name, counts in dataset.sample(dataset.sample_size(), random_state).counts.items():
             sums = features.tally(counts, features.max_share(counts))
             selected = np.zeros(counts.matrix.shape[1], dtype=bool)
             selected[features.select_features(replace(counts, preferred=None), sums, numbers[name])] = True

@@ -7,11 +7,12 @@ from mufacet._data.lookup import Data
 from mufacet._data.sources import Modalities
 from mufacet._model.base import check_model
 from mufacet._model.options import check_applicable, defaults_of
-from mufacet._model.results import write_model_results
+from mufacet._model.results import summary_line, write_model_results
 from mufacet._model.seed import DEFAULT_SEED
 from mufacet._results.features import write_by_feature
 from mufacet._results.records import model_fields
 from mufacet._results.writer import Writer
+from mufacet._runtime.progress import progress, report
 from mufacet._scmnmf.model import SCMNMF
 
 
@@ -38,7 +39,7 @@ def scmnmf(
     max_iter: int = 500,
     tol: float = 1e-5,
     n_restarts: int = 1,
-    sample_size: int = 20_000,
+    sample_size: int | None = None,
     n_passes: int = 1,
     accelerator: str = "auto",
     distributed: bool = False,
@@ -97,7 +98,7 @@ def scmnmf(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=200)
-    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=6)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=6, progress_bar=False)
     >>> mdata.obsm["X_scmnmf"].shape, mdata["rna"].varm["scmnmf"].shape
     ((200, 6), (100, 6))
     """
@@ -131,7 +132,8 @@ def scmnmf(
         "distributed": distributed,
     }
     mapped = model is not None
-    with writer:
+    with writer, progress("scMNMF", progress_bar):
+        report("reading")
         if model is None:
             SCMNMF.setup_mudata(mdata, modalities=modalities, layer=layer, batch_key=batch_key, **setup)
             model = SCMNMF(mdata, **objective)
@@ -155,4 +157,6 @@ def scmnmf(
         writer.embedding(_keys.membership(key_added), projection.memberships())
         for name in dataset.present:
             write_by_feature(writer, dataset, name, model.get_loadings(name).to_numpy())
+    if progress_bar:
+        print(summary_line(mdata, key_added))
     return model

@@ -11,7 +11,7 @@ from mufacet._data.sources import Modalities
 from mufacet._embedding.sampling import fit_sample
 from mufacet._model.weights import modality_shares
 from mufacet._results.writer import Writer
-from mufacet._runtime.devices import matmul_precision, resolve_device
+from mufacet._runtime.devices import computing, resolve_device
 from mufacet._runtime.log import logger
 from mufacet._scmnmf.options import MAX_RESTARTS, check_rank
 from mufacet._scmnmf.preparation import Preparation
@@ -94,7 +94,7 @@ def select_rank(
     check_weight("tol", tol)
     device = resolve_device(accelerator)
 
-    with writer, matmul_precision("highest"):
+    with writer, computing():
         inputs: dict = {
             "modalities": modalities,
             "layer": layer,
