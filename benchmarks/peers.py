@@ -82,14 +82,16 @@ def snapatac2(mdata: md.MuData, seed: int, accelerator: str) -> Representation:
     return snap.tl.multi_spectral(inputs, features=None, random_state=seed)[1]
 
 
-def mofa(mdata: md.MuData, seed: int, accelerator: str) -> Representation:
-    """Fit 15 Gaussian MOFA+ factors."""
+def mofa(mdata: md.MuData, seed: int, accelerator: str, n_factors: int = 15) -> Representation:
+    """Fit Gaussian MOFA+ factors."""
     import mofapy2  # noqa: F401  (muon would turn its absence into another error)
     import muon
 
     joined = md.MuData({name: normalized(adata, name) for name, adata in counts(mdata).items()})
     with tempfile.TemporaryDirectory() as folder:
-        muon.tl.mofa(joined, n_factors=15, likelihoods="gaussian", use_var=None, seed=seed, outfile=f"{folder}/m.hdf5")
+        muon.tl.mofa(
+            joined, n_factors=n_factors, likelihoods="gaussian", use_var=None, seed=seed, outfile=f"{folder}/m.hdf5"
+        )
     return joined.obsm["X_mofa"]
 
 

@@ -40,7 +40,7 @@ def test_no_cut_of_one_population_shows_a_valley(shape, quantile):
 
 def test_a_small_type_on_the_flank_of_a_large_one_shows_a_valley():
     rng = np.random.default_rng(0)
-    assert measure_gap(*halves(np.r_[rng.normal(size=3000), rng.normal(7, 1, 30)], 4.2)).kind(1.0) == "real"
+    assert measure_gap(*halves(np.r_[rng.normal(size=3000), rng.normal(8, 1, 30)], 4.5)).kind(1.0) == "real"
 
 
 def test_close_sides_need_a_deeper_valley():

@@ -53,7 +53,7 @@ def test_the_number_of_clusters_is_found(simulate, fit):
 
 
 def test_the_clusters_come_from_the_factors(simulate, fit):
-    mdata, scores = simulate(n_types=8, n_peaks=0), {}
+    mdata, scores = simulate(n_types=8, n_genes=400, n_peaks=0, n_proteins=0, type_effect=1.5), {}
     for n_factors in (2, 10):
         fit(mdata, n_clusters=8, n_factors=n_factors)
         scores[n_factors] = ari(mdata.obs["cell_type"], mdata.obs["scmnmf"])

@@ -22,8 +22,11 @@ from mufacet._runtime.log import logger
 # Limits of time and memory. Of more cells, the tree is grown on a sample and on those that lie furthest from it.
 MAX_CELLS = 25_000
 MAX_CLUSTERS = 1_000
+# Even a small study can be cut at a few dozen clusters.
 MIN_LEAVES = 64
+# Effort: the steps of k-means and EM, and the trees of which the median one is kept, since one is swayed by chance.
 N_STEPS = 4
+N_TREES = 3
 
 _TREE = tuple(field.name for field in fields(Tree))
 
@@ -182,7 +185,7 @@ def _grow(view: Tensor, plain: Tensor, n_clusters: int, seed: int) -> tuple[Tree
     neighbors = neighbor_graph(view, max(1, min(constants.N_NEIGHBORS, len(view) // 4)), seed)[0].numpy(force=True)
     n_leaves = max(int(constants.LEAVES_PER_ROOT * len(view) ** 0.5), MIN_LEAVES, 2 * n_clusters)
     rng, grown = np.random.default_rng(seed), []
-    while len(grown) < constants.N_TREES:
+    while len(grown) < N_TREES:
         leaves = _leaves(view, min(n_leaves, len(view)), int(rng.integers(2**31)))
         tree, order = agglomerate(view.numpy(force=True), plain.numpy(force=True), leaves, neighbors)
         grown.append((tree, np.argsort(order)[leaves]))

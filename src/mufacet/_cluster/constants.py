@@ -12,8 +12,6 @@ MIN_CELLS = 5
 
 # The leaves: so many times the square root of the number of cells, which lets both their number and their size grow.
 LEAVES_PER_ROOT = 2.5
-# Trees grown from different leaves, of which the median one is kept: a single one is swayed by chance.
-N_TREES = 3
 # The neighbours of a cell whose edges say which groups touch; scanpy's default.
 N_NEIGHBORS = 15
 
