@@ -18,6 +18,7 @@ N_FITTED = 2_000
 
 
 def results(n_cells, n_genes, n_peaks, n_proteins):
+    """Give this many cells with every result that the plots need."""
     mdata = mf.datasets.simulate(N_FITTED, n_genes=n_genes, n_peaks=n_peaks, n_proteins=n_proteins, n_types=12)
     model = mf.tl.scmnmf(mdata, progress_bar=False)
     mf.tl.impute(mdata, model, modalities=["rna"])
@@ -41,6 +42,7 @@ def results(n_cells, n_genes, n_peaks, n_proteins):
 
 
 def main(shape):
+    """Time each plot, from the call to the saved PNG."""
     mdata = results(*SHAPES[shape])
     genes = list(mdata["rna"].var_names[:3])
     calls = {

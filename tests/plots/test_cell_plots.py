@@ -68,6 +68,12 @@ def test_genes_are_drawn_at_one_depth_and_proteins_and_peaks_as_they_are(mdata, 
     np.testing.assert_allclose(drawn(axes[2]), atac[:, 3], rtol=1e-5)
 
 
+def test_a_shared_name_is_taken_from_the_modality_that_has_the_layer(mdata):
+    del mdata["rna"].layers["imputed"]
+    ax = mf.pl.clusterings(mdata, keys=mdata["rna"].var_names[0], layer="imputed", show=False)
+    assert ax.get_title().endswith("(adt)")
+
+
 def test_normalised_values_are_kept_and_cells_without_the_modality_are_grey(mdata):
     proteins = mdata["adt"][::-1][:200].copy()
     logged = np.log1p(proteins.X.toarray())
@@ -76,6 +82,25 @@ def test_normalised_values_are_kept_and_cells_without_the_modality_are_grey(mdat
     ax = mf.pl.clusterings(mdata, keys=f"adt:{proteins.var_names[0]}", show=False)
     np.testing.assert_allclose(drawn(ax), proteins.X[::-1, 0], rtol=1e-5)
     assert len(ax.collections[1].get_offsets()) == 100
+
+
+def test_a_gene_is_the_same_however_it_is_stored(mdata, tmp_path):
+    genes = mdata["rna"].copy()
+    genes.obs["scmnmf"], genes.obsm = mdata.obs["scmnmf"], {key: mdata.obsm[key] for key in ("X_umap", "X_scmnmf")}
+    name, symbols = genes.var_names[7], [f"S{i}" for i in range(100)]
+    expected = drawn(mf.pl.clusterings(genes, keys=name, show=False))
+    genes.write(tmp_path / "genes.h5ad")
+    genes.layers["by_column"], genes.layers["dense"], genes.raw = genes.X.tocsc(), genes.X.toarray(), genes
+    genes.var["feature_name"] = symbols
+    for data, key, layer in [
+        (mf.read_backed(tmp_path / "genes.h5ad"), name, None),
+        (genes, "S7", "by_column"),
+        (genes[::-1], name, "dense"),
+        (genes[:, ::-1].copy(), name, "raw"),
+    ]:
+        np.testing.assert_allclose(drawn(mf.pl.clusterings(data, keys=key, layer=layer, show=False)), expected, 1e-5)
+    with pytest.raises(KeyError, match="has no 'denoised'"):
+        mf.pl.clusterings(genes, keys=name, layer="denoised")
 
 
 def test_factors_and_modality_weights_are_drawn(mdata):

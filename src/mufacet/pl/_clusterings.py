@@ -76,7 +76,7 @@ def clusterings(
     keys = list(dict.fromkeys(clustering_keys(data, keys)))
     if len(keys) > _MAX_PANELS:
         raise ValueError(f"{len(keys):,} keys exceed the limit of {_MAX_PANELS} in one figure. Plot fewer.")
-    found = [each for key in keys for each in find_columns(data, key)]
+    found = find_columns(data, keys, layer)
     labeled = [each.values for each in found if isinstance(each, Column) and isinstance(each.values, pd.Categorical)]
     finest = max(labeled, key=lambda values: len(values.categories), default=pd.Categorical(np.zeros(data.n_obs)))
     features = [each for each in found if isinstance(each, Feature)]

@@ -17,7 +17,7 @@ from mufacet.pl._canvas import finish, fitted_panels
 from mufacet.pl._colors import MISSING, category_colors
 from mufacet.pl._scatter import draw_labels
 from mufacet.pl._text import label, labels
-from mufacet.pl._view import view
+from mufacet.pl._view import View, view
 
 _BAR_COLOR = "#607080"
 _BAR_INCHES = 0.15
@@ -25,6 +25,7 @@ _BAR_INCHES = 0.15
 _USUAL_BARS, _MAX_BARS = 18, 30
 # A marker is left out if its specificity is less than this share of the best in its modality.
 _MIN_SPECIFICITY = 0.1
+_MAX_CELLS = 5_000
 _ANNOTATIONS = 6
 _PANELS = 4
 
@@ -81,11 +82,7 @@ def facets(
     own = {facet: {name: tables[name][tables[name]["facet"] == facet] for name in parts} for facet in columns}
     clusters = {facet: categories(data, facet) for facet in columns}
     best = {facet: _best_markers(own[facet], clusters[facet].categories.astype(str), kinds) for facet in columns}
-    # The means of three clusters lie in a plane, where they need no UMAP.
-    views = {
-        facet: view(data, _keys.embedding(facet), labeled.codes, random_state, flat=len(labeled.categories) <= 3)
-        for facet, labeled in clusters.items()
-    }
+    views = {facet: _subspace(data, facet, clusters[facet], random_state) for facet in columns}
 
     heights = [max(2.6, _BAR_INCHES * len(best[facet]), _BAR_INCHES * (7 + 2 * len(columns))) for facet in columns]
     sizes = [size for height in heights for size in [(height, height), (1.9, height), (1.6, 1.4), (1.8, height)]]
@@ -107,6 +104,12 @@ def facets(
             quality, modalities = tables["quality"].loc[facet], own[facet]["modalities"]
             _draw_scores(scores, facet, evidence, quality, tables["diversity"], modalities)
     return finish(axes, show)
+
+
+def _subspace(data: Data, facet: str, clusters: pd.Categorical, seed: int) -> View:
+    # The means of three clusters lie in a plane, where they need no UMAP.
+    flat = len(clusters.categories) <= 3
+    return view(data, _keys.embedding(facet), clusters.codes, seed, flat=flat, max_cells=_MAX_CELLS)
 
 
 def _bars(ax: Axes, names: Sequence[str], values: Sequence[float], colors: str | list[str], title: str) -> None:

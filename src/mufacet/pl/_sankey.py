@@ -59,6 +59,8 @@ def sankey(
     if len(keys) < 2:
         raise ValueError(f"A Sankey plot needs two clusterings, and there is only {keys[0]!r}. Name them in `keys=`.")
     cells = is_cell(data, keys[0])
+    if not cells.any():
+        raise ValueError("None of these barcodes is a cell, so there is nothing to draw.")
     codes, names, colors = zip(*(_nodes(data, key, cells) for key in keys))
     flows = [
         np.bincount(left * (right.max() + 1) + right, minlength=(left.max() + 1) * (right.max() + 1)).reshape(

@@ -42,7 +42,14 @@ def shared_basis(data: Data, basis: str | None, preferred: str = _keys.SCMCS) ->
 
 
 def view(
-    data: Data, basis: str, codes: np.ndarray, seed: int, among: np.ndarray | None = None, *, flat: bool = False
+    data: Data,
+    basis: str,
+    codes: np.ndarray,
+    seed: int,
+    among: np.ndarray | None = None,
+    *,
+    flat: bool = False,
+    max_cells: int = MAX_POINTS,
 ) -> View:
     """Lay out a sample of the cells (of those marked in ``among``) that keeps the rare ones of ``codes``.
 
@@ -55,7 +62,7 @@ def view(
     if not len(cells):
         raise ValueError(f"None of these barcodes is a cell with a place in obsm[{basis!r}].")
     if flat or points.shape[1] <= 2 or "umap" in basis.lower():
-        rows = cells[drawn_cells(codes[cells], MAX_POINTS, seed)]
+        rows = cells[drawn_cells(codes[cells], max_cells, seed)]
         jitter = np.random.default_rng(seed).normal(size=len(rows))
         return View(
             rows,
@@ -66,10 +73,10 @@ def view(
 
     # The embedding's own clusters choose the cells that shape the picture, so it is the same whatever colours it.
     own = pd.factorize(obs_column(data, key))[0] if key in data.obs.columns else codes
-    anchors = np.flatnonzero(placed)[drawn_cells(own[placed], MAX_CELLS, seed)]
+    anchors = np.flatnonzero(placed)[drawn_cells(own[placed], min(MAX_CELLS, max_cells), seed)]
     places = np.full((len(points), 2), np.nan, np.float32)
     places[anchors] = layout(points[anchors], seed)
-    rows = cells[drawn_cells(codes[cells], MAX_POINTS, seed)]
+    rows = cells[drawn_cells(codes[cells], max_cells, seed)]
     others = np.setdiff1d(rows, anchors)
     if len(others):
         places[others] = extend(points[anchors], places[anchors], points[others], seed)
