@@ -50,6 +50,6 @@ def dot_grid(
         ax.figure.colorbar(dots, cax=bar).set_label(color_title, fontsize=8)
         bar.tick_params(labelsize=8)
         handles = [Line2D([], [], ls="", marker="o", color="0.5", ms=np.sqrt(_MAX_AREA * a)) for a in area_key.values()]
-        style = {"frameon": False, "fontsize": 8, "title_fontsize": 8, "alignment": "left"}
+        style = {"frameon": False, "fontsize": 8, "title_fontsize": 8, "alignment": "left", "handlelength": 2}
         ax.legend(handles, list(area_key), title=area_title, loc="upper left", bbox_to_anchor=(1, 1), **style)
         yield ax

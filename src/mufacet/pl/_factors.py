@@ -19,7 +19,7 @@ from mufacet.pl._text import label, labels, legend
 
 MAX_GROUPS = 200
 _ROW_INCHES, _COLUMN_INCHES = 0.17, 0.2
-# A modality helps to name a factor if the factor explains this much of it, relative to its best modality.
+# A modality or a feature helps to name a factor only if it counts for this share of the best one.
 _MIN_SHARE = 0.1
 
 
@@ -127,7 +127,8 @@ def _names(data: Data, key: str, chosen: list[str], n_top: int) -> list[str]:
         telling = [name for name in scores if explained.get(name, np.inf) >= _MIN_SHARE * explained.max()]
         parts = []
         for name in [name for name in telling if sources[name].kind != "atac"] or telling:
-            best = best_features(scores[name][factor].to_numpy(), 1 if sources[name].kind == "atac" else n_top)
+            own = scores[name][factor].to_numpy()
+            best = best_features(own - _MIN_SHARE * own.max(), 1 if sources[name].kind == "atac" else n_top)
             prefix = "" if sources[name].kind == "rna" or len(scores) == 1 else f"{label(name, 10)}: "
             width = 26 if sources[name].kind == "atac" else 14
             parts += [prefix + ", ".join(labels(scores[name].index[best], width))] if len(best) else []

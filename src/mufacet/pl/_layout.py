@@ -45,6 +45,8 @@ def _layout(content: bytes, n_dimensions: int, seed: int) -> np.ndarray:
 
 def extend(anchors: np.ndarray, places: np.ndarray, points: np.ndarray, seed: int = 0) -> np.ndarray:
     """Place more points among the anchors that are nearest to them, given the anchors' places in the plane."""
+    if not len(points):
+        return places[:0]
     rng = np.random.default_rng(seed)
     near = places[NeighborIndex(torch.tensor(anchors), seed).neighbors(torch.tensor(points), _N_GUIDES)[0].numpy()]
     # The mean of anchors on two islands would lie in the sea, so only the half round their medoid count.

@@ -1,22 +1,20 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from mufacet import _keys
 from mufacet._data.lookup import Data, get_embedding
 from mufacet._runtime.log import listing
-from mufacet.pl._canvas import finish, panels
+from mufacet.pl._canvas import finish, fitted_panels
 from mufacet.pl._colors import MISSING, category_colors
-from mufacet.pl._scatter import drawn_cells, point_size, scatter_categories
+from mufacet.pl._scatter import color_bar, drawn_cells, point_size, scatter_categories
 from mufacet.pl._stored import stored
-from mufacet.pl._text import label as text
-from mufacet.pl._text import legend, legend_inches
+from mufacet.pl._text import legend
 
-_N_NEIGHBORS = 5
 _MAX_CELLS = 20_000
 _MAX_LEGEND = 100
 _UNKNOWN = "#000000"
@@ -65,7 +63,7 @@ def mapping(
     >>> [ax.get_title() for ax in mf.pl.mapping(query, show=False)]
     ['Reference', 'Query', 'Confidence']
     """
-    from mufacet.pl._layout import layout  # Imports torch.
+    from mufacet.pl._layout import extend, layout  # Imports torch.
 
     samples, params = stored(data, key, "reference", "tl.transfer_labels"), data.uns[key]["params"]
     column = _keys.predicted(key, params["labels"][0] if label is None else label)
@@ -78,27 +76,31 @@ def mapping(
     # A barcode that was left out has no place.
     placed = np.flatnonzero((confidence > 0) | unknown)
     rows = placed[drawn_cells(np.where(unknown, len(names), codes)[placed], _MAX_CELLS, random_state)]
-    background = layout(normalize(known["points"]), random_state)
-    points = _among(get_embedding(data, _keys.embedding(column))[rows], known["points"], background, random_state)
+    anchors = normalize(known["points"]).astype(np.float32)
+    background = layout(anchors, random_state)
+    points = extend(anchors, background, normalize(get_embedding(data, _keys.embedding(column))[rows]), random_state)
 
     entries = dict(zip(names, colors, strict=True)) if len(names) <= _MAX_LEGEND else {}
     if unknown.any():
         entries[f"unknown ({unknown.sum():,})"] = _UNKNOWN
-    of_reference, of_query, of_confidence = axes = panels(ax, 3, (3.6 + legend_inches(list(entries) or [""]) / 3, 3.8))
-    scatter_categories(of_reference, background, np.asarray(known["codes"]), colors)
-    style = {"s": point_size(len(rows)), "rasterized": True}
-    for panel in (of_query, of_confidence):
-        panel.scatter(*background.T, c=MISSING, s=2 * point_size(len(background)), linewidths=0, rasterized=True)
-    if not unknown[rows].all():
-        scatter_categories(of_query, points[~unknown[rows]], codes[rows][~unknown[rows]], colors)
-    of_query.scatter(*points[unknown[rows]].T, c=_UNKNOWN, marker="x", linewidths=0.5, **style)
-    if entries:
-        legend(of_query, list(entries), list(entries.values()), column)
-    drawn = of_confidence.scatter(*points.T, c=confidence[rows], vmin=0, vmax=1, linewidths=0, **style)
-    of_confidence.figure.colorbar(drawn, ax=of_confidence, shrink=0.6)
-    for panel, title in zip(axes, ("Reference", "Query", "Confidence"), strict=True):
-        panel.set(xticks=[], yticks=[], title=text(title), xlim=of_query.get_xlim(), ylim=of_query.get_ylim())
-        panel.spines[:].set_visible(False)
+    with fitted_panels(ax, [(3.2, 3.2)] * 3) as axes:
+        of_reference, of_query, of_confidence = axes
+        scatter_categories(of_reference, background, np.asarray(known["codes"]), colors)
+        style: dict[str, Any] = {"s": point_size(len(rows)), "linewidths": 0, "rasterized": True}
+        for panel in (of_query, of_confidence):
+            panel.scatter(*background.T, color=MISSING, **style | {"s": 2 * point_size(len(background))})
+        if not unknown[rows].all():
+            scatter_categories(of_query, points[~unknown[rows]], codes[rows][~unknown[rows]], colors)
+        of_query.scatter(*points[unknown[rows]].T, color=_UNKNOWN, **style | {"marker": "x", "linewidths": 0.5})
+        if entries:
+            handle = legend(of_query, list(entries), list(entries.values()), column).get_lines()[-1]
+            handle.set_marker("x" if unknown.any() else "o")
+        x, y = points.T
+        color_bar(of_confidence, of_confidence.scatter(x, y, c=confidence[rows], vmin=0, vmax=1, **style), "")
+        for panel, title in zip(axes, ("Reference", "Query", "Confidence"), strict=True):
+            panel.set(xticks=[], yticks=[], title=title, xlim=of_query.get_xlim(), ylim=of_query.get_ylim())
+            # Without frames, the islands of one map would pass for the next one's.
+            panel.spines[:].set(visible=True, color="0.8")
     return finish(axes, show)
 
 
@@ -107,12 +109,3 @@ def _colors(data: Data, column: str, names: pd.Index) -> list[str]:
     categories = data.obs[column].astype("category").cat.categories
     colors = [*category_colors(data, column, len(categories)), MISSING]
     return [colors[position] for position in categories.get_indexer(names)]
-
-
-def _among(points: np.ndarray, known: np.ndarray, places: np.ndarray, seed: int) -> np.ndarray:
-    """Place points at the median of their nearest known ones, which unlike a mean does not fall between islands."""
-    search = NearestNeighbors(n_neighbors=min(_N_NEIGHBORS, len(known)), algorithm="brute").fit(normalize(known))
-    near = places[search.kneighbors(normalize(points), return_distance=False)]
-    # Cells with the same neighbours would hide one another.
-    jitter = np.random.default_rng(seed).normal(size=(len(points), 2)) * 0.01 * places.std()
-    return np.median(near, axis=1) + jitter

@@ -137,7 +137,7 @@ def markers(
             name.set(ha="center", va="bottom", rotation=90 * crowded, fontsize=10)
         for end in ends[:-1]:
             ax.axvline(end, color="0.5", linewidth=0.8)
-        ax.set_ylabel(label(groupby))
+        ax.set_ylabel(label(groupby), fontsize=10)
     return finish(ax, show)
 
 

@@ -54,6 +54,7 @@ def legend(ax: Axes, names: Sequence[object], colors: Sequence[ColorType], title
         fontsize=8,
         title_fontsize=8,
         labelspacing=0.3,
+        handlelength=1.6,
         handletextpad=0.1,
         columnspacing=0.5,
     )

@@ -78,8 +78,7 @@ def view(
     places[anchors] = layout(points[anchors], seed)
     rows = cells[drawn_cells(codes[cells], max_cells, seed)]
     others = np.setdiff1d(rows, anchors)
-    if len(others):
-        places[others] = extend(points[anchors], places[anchors], points[others], seed)
+    places[others] = extend(points[anchors], places[anchors], points[others], seed)
     return View(rows, places[rows], f"UMAP of {basis}")
 
 
