@@ -79,6 +79,9 @@ def mapping(
     anchors = normalize(known["points"]).astype(np.float32)
     background = layout(anchors, random_state)
     points = extend(anchors, background, normalize(get_embedding(data, _keys.embedding(column))[rows]), random_state)
+    # The cells of an unknown type often share their nearest reference cells, and would hide one another.
+    spread = np.where(unknown[rows], 0.06, 0.01)[:, None] * background.std()
+    points = points + spread * np.random.default_rng(random_state).normal(size=points.shape)
 
     entries = dict(zip(names, colors, strict=True)) if len(names) <= _MAX_LEGEND else {}
     if unknown.any():
@@ -86,17 +89,19 @@ def mapping(
     with fitted_panels(ax, [(3.2, 3.2)] * 3) as axes:
         of_reference, of_query, of_confidence = axes
         scatter_categories(of_reference, background, np.asarray(known["codes"]), colors)
-        style: dict[str, Any] = {"s": point_size(len(rows)), "linewidths": 0, "rasterized": True}
+        style: dict[str, Any] = {"s": point_size(len(rows)), "rasterized": True}
         for panel in (of_query, of_confidence):
-            panel.scatter(*background.T, color=MISSING, **style | {"s": 2 * point_size(len(background))})
+            panel.scatter(
+                background[:, 0], background[:, 1], 2 * point_size(len(background)), MISSING, lw=0, rasterized=True
+            )
         if not unknown[rows].all():
             scatter_categories(of_query, points[~unknown[rows]], codes[rows][~unknown[rows]], colors)
-        of_query.scatter(*points[unknown[rows]].T, color=_UNKNOWN, **style | {"marker": "x", "linewidths": 0.5})
+        of_query.scatter(*points[unknown[rows]].T, color=_UNKNOWN, marker="x", linewidths=0.5, **style)
         if entries:
             handle = legend(of_query, list(entries), list(entries.values()), column).get_lines()[-1]
             handle.set_marker("x" if unknown.any() else "o")
         x, y = points.T
-        color_bar(of_confidence, of_confidence.scatter(x, y, c=confidence[rows], vmin=0, vmax=1, **style), "")
+        color_bar(of_confidence, of_confidence.scatter(x, y, c=confidence[rows], vmin=0, vmax=1, lw=0, **style), "")
         for panel, title in zip(axes, ("Reference", "Query", "Confidence"), strict=True):
             panel.set(xticks=[], yticks=[], title=title, xlim=of_query.get_xlim(), ylim=of_query.get_ylim())
             # Without frames, the islands of one map would pass for the next one's.
