@@ -64,7 +64,7 @@ def held_out_positions(cells: Sample, splits: Tensor) -> Tensor:
         sides = odds.tanh()
     positions, split = torch.empty_like(odds), splits.repeat_interleave(N_FOLDS, 0)
     # Each fold has a scale of its own, and so has each donor, whose sides are farther apart if they respond more.
-    for rows in [slice(None), *(rows for rows, _ in model.batches)]:
+    for rows in [torch.arange(len(cells)), *(rows for rows, _ in model.batches)]:
         own, upper = odds[:, rows], split[:, rows]
         low, high = ((own * side).sum(1, keepdim=True) / side.sum(1, keepdim=True) for side in (1 - upper, upper))
         positions[:, rows] = ((own - low) / (high - low)).where(high > low, upper)

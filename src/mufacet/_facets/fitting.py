@@ -75,9 +75,8 @@ def find_facets(points: Tensor, given: list[Tensor], batches: Tensor, depths: Te
     for labels in given * N_ITER:
         points -= level_means(points, labels)
     strata, sample = _largest(combined(batches, *given)), points[few]
-    mixture = Mixture.from_labels(sample, strata[few], modeled or [0 * codes], n_levels(strata)).refit(
-        sample, strata[few]
-    )
+    start = Mixture.from_labels(sample, strata[few], modeled or [0 * codes], n_levels(strata))
+    mixture = start.refit(sample, strata[few])
     halves = (mixture.refit(sample[half::2], strata[few][half::2], N_ITER) for half in (0, 1))
     settled, *refits = (fit.labels(sample, strata[few])[: len(modeled)] for fit in (mixture, *halves))
     evidence = evidence_table(cells, settled, refits)
@@ -101,7 +100,7 @@ def find_facets(points: Tensor, given: list[Tensor], batches: Tensor, depths: Te
             # Equation 22 knows neither the clusters' sizes nor the other facets, so the mixture is its prior.
             kept.append((*normalize(memberships[axis] * assignment.cpu(), 1).max(1), subspace.cpu()))
     facets = [
-        _numbered(*(torch.cat(parts).numpy() for parts in zip(*kept, strict=True)), k)
+        _numbered(k, *(torch.cat(parts).numpy() for parts in zip(*kept, strict=True)))
         for kept, k in zip(blocks, options.n_clusters or [1] * n_facets, strict=True)
     ]
     evidence["n_clusters"] = [int(facet.labels.max()) + 1 for facet in facets]
@@ -144,7 +143,7 @@ def _order(strengths: list[float], n_clusters: list[int] | None) -> list[int]:
     return [queues[k].pop(0) for k in n_clusters]
 
 
-def _numbered(confidence: np.ndarray, labels: np.ndarray, subspace: np.ndarray, n_clusters: int) -> Facet:
+def _numbered(n_clusters: int, confidence: np.ndarray, labels: np.ndarray, subspace: np.ndarray) -> Facet:
     """Put the clusters in order of size, after halving the largest until there are as many as were asked for."""
     n_halvings = max(0, n_clusters - int(np.count_nonzero(np.bincount(labels))))
     for _ in range(n_halvings):

@@ -75,7 +75,7 @@ def shuffled_rows(names: pd.Index, points: np.ndarray, seed: int) -> np.ndarray:
     """
     hashes = pd.util.hash_array(names.to_numpy(dtype=object), categorize=False)
     rows = np.lexsort((points[:, 0], hashes))
-    return np.random.default_rng(seed).permutation(rows[points.any(1)[rows]])
+    return np.random.default_rng(seed).permutation(rows[np.count_nonzero(points, axis=1)[rows] > 0])
 
 
 def depth_measures(data: Data, rows: np.ndarray) -> np.ndarray:

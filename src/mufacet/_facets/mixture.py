@@ -10,6 +10,7 @@ Ghahramani (1994), Factorial learning and the EM algorithm.
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import torch
@@ -94,6 +95,6 @@ class Mixture:
         scatter = points.T @ points - cross - cross.T + (counts.flatten(0, -2) * flat).T @ flat
         precision = torch.linalg.inv(scatter / n_cells + RIDGE * torch.eye(points.shape[1]))
 
-        independent = math.prod(counts.sum(pooled, keepdim=True) / n_cells for pooled in others)
+        independent = reduce(torch.mul, (counts.sum(pooled, keepdim=True) / n_cells for pooled in others))
         prior = torch.lerp(independent, counts / n_cells, INTERACTION).view(grid[0], -1)
         return cls(grid[1:], (prior / prior.sum(1, keepdim=True)).log(), means.flatten(1, -2), precision)

@@ -23,7 +23,7 @@ def evidence_table(cells: Sample, facets: list[Tensor], refits: list[list[Tensor
     """Give a row for each facet; ``refits`` holds the facets as two disjoint halves of the cells settle them."""
     rows = []
     for axis, labels in enumerate(facets):
-        others = combined(cells.given, *facets[:axis], *facets[axis + 1 :])
+        others = combined(cells.known, *facets[:axis], *facets[axis + 1 :])
         gap, parallel, depth_share = _between_neighbors(replace(cells, clusters=others), combined(labels))
         crossing = [parallel, 1 - explained(labels, others)] if others.any() else [math.nan, math.nan]
         share = strength(cells.points - level_means(cells.points, others), labels) / float(cells.points.var(0).sum())

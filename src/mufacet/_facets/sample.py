@@ -22,7 +22,7 @@ class Sample:
     """Cells with what is known of them; every field has a row for each cell."""
 
     points: Tensor  # the embedding, less the facets that are found so far
-    given: Tensor  # codes of the combinations of given labels
+    known: Tensor  # codes of the combinations of the given labels and those facets
     batches: Tensor  # codes of the donors or batches, each of which may respond in its own way
     depths: Tensor  # logarithms of the modalities' totals and numbers of features
     clusters: Tensor  # the kinds of cell that a facet has to cross

@@ -92,7 +92,7 @@ class Search:
         if self.given:
             main = tree_clusters(without(cells.points, self.given, self.seed), None, self.seed)
             # What is left may be no more than finer types within a given one.
-            cells = replace(cells, clusters=cells.given)
+            cells = replace(cells, clusters=self.cells.known)
             if max(consistency(cells, inside) for inside in one_hot(main).T) < MIN_CONSISTENCY:
                 return crossing, by_depth
         return [*crossing, main] if n_levels(main) > 1 or not crossing else crossing, by_depth
@@ -101,12 +101,13 @@ class Search:
         """Give the cells with some facets taken out, and their tree's clusters."""
         points = without(self.cells.points, facets, self.seed)
         main = tree_clusters(points, None, self.seed)
-        return replace(self.cells, points=points, clusters=combined(main, *self.given)), main
+        known = combined(self.cells.known, *facets)
+        return replace(self.cells, points=points, known=known, clusters=combined(main, *self.given)), main
 
     def _proposals(self, cells: Sample) -> Tensor:
-        """Give the splits that do not restate the given labels."""
+        """Give the splits that do not restate what is known."""
         splits = propose_splits(cells.points, cells.batches, self.n_starts, self.seed)
-        return splits[[number for number, split in enumerate(splits) if explained(split, cells.given) < MAX_EXPLAINED]]
+        return splits[[number for number, split in enumerate(splits) if explained(split, cells.known) < MAX_EXPLAINED]]
 
     def _real_splits(self, cells: Sample, min_gap: float) -> Iterator[tuple[Tensor, float, bool]]:
         """Give the splits that pass the test, the best first, with their gaps and whether depth alone makes those."""
@@ -140,7 +141,7 @@ class Search:
 
     def _resized(self, start: Tensor | None, k: int, others: list[Tensor]) -> Tensor:
         """Make the best facet of ``k`` clusters, real or not, by joining or dividing those of ``start``."""
-        labels = torch.zeros_like(self.cells.given) if start is None else start.clone()
+        labels = torch.zeros_like(self.cells.known) if start is None else start.clone()
         if n_levels(labels) >= k:
             return merged(self.cells.points, labels, k)
         cells, _ = self._left_by(others)
