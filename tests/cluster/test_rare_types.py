@@ -2,6 +2,7 @@ import anndata as ad
 import numpy as np
 import pytest
 from scipy.sparse import csr_matrix
+from sklearn.metrics import average_precision_score
 
 import mufacet as mf
 from mufacet._data.chunk import Counts
@@ -58,4 +59,4 @@ def test_the_rank_and_the_consensus_keep_the_programme_of_a_rare_type():
     assert table["n_underfitted"][0] == 1
     assert adata.uns["rank_selection"]["n_factors"] > 3
     mf.tl.scmnmf(adata, n_factors=6, n_restarts=5, cluster_weight=0, progress_bar=False)
-    assert max(np.corrcoef(types == 3, adata.obsm["X_scmnmf"].T)[0, 1:]) > 0.9
+    assert max(average_precision_score(types == 3, factor) for factor in adata.obsm["X_scmnmf"].T) > 0.99

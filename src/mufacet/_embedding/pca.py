@@ -17,6 +17,8 @@ OVERSAMPLING = 8
 N_POWER_STEPS = 5
 # More are taken while the last ones still part types. This many keep thousands of types apart.
 MAX_COMPONENTS = 160
+# Below this, what neighbours share of a component cannot be told from chance.
+MIN_RELIABILITY = 0.3
 
 
 def noise_variance(variances: Tensor, total: float, n_cells: int, n_features: int) -> float:
@@ -143,7 +145,7 @@ def _holds_more_types(scores: Tensor, reliability: Tensor, counts: Counts) -> bo
     Deep counts have many reliable components within each type. Only those that part types are shared with the cell
     that is nearest in the leading half.
     """
-    if reliability[-1] == 0:
+    if reliability[-1] < MIN_RELIABILITY:
         return False
     scores, half = scores[counts.measured], scores.shape[1] // 2
     nearest, last = neighbor_graph(scores[:, :half].contiguous(), 1)[0][:, 0], scores[:, -OVERSAMPLING:]

@@ -37,8 +37,8 @@ def fit_sample(dataset: Dataset, size: int, seed: int, device: torch.device = HO
     drawn = dataset.sample_rows(size - n_unusual, seed)
     misfit[drawn] = -np.inf
     worst = np.argsort(-misfit, kind="stable")[: min(CANDIDATES_PER_PLACE * n_unusual, dataset.n_cells - len(drawn))]
-    # Candidates take turns by their own groups, so that one numerous kind cannot take all the places.
-    turn = np.full(len(worst), len(worst))
+    # The very worst get half of the places. For the rest, groups take turns, so that a numerous kind cannot take all.
+    turn = np.where(np.arange(len(worst)) < n_unusual // 2, -1, len(worst))
     for _, counts in _measured(dataset.read(worst)):
         groups = _groups(counts, n_unusual // PLACES_PER_GROUP, seed, device).numpy(force=True)
         turn[counts.measured] = np.minimum(turn[counts.measured], pd.Series(groups).groupby(groups).cumcount())
