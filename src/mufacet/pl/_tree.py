@@ -1,3 +1,5 @@
+from typing import Literal
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
@@ -14,7 +16,7 @@ from mufacet.pl._colors import category_colors, palette
 from mufacet.pl._text import label
 
 # The colour, line and meaning of each kind of split.
-STYLES = {
+STYLES: dict[str, tuple[str, Literal["solid", "dashed", "dotted"], str]] = {
     "real": ("0.1", "solid", "Real split"),
     "minor": ("#1f77b4", "dashed", "Minor split, of close variants"),
     "gradient": ("#d95f02", "dotted", "Cut through a gradient"),
