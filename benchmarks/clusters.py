@@ -19,7 +19,7 @@ LEVELS = (3, 6, 10, 16, 25, 40)
 MAX_CELLS = 8_000
 VARIANTS = {
     "SIGNIFICANCE": (1.5, 3.0),
-    "MARGIN": (0.5, 1.0),
+    "MARGIN": (0.3, 0.7),
     "WINDOW": (0.3, 0.5),
     "MIN_CELLS": (3, 10),
     "LEAVES_PER_ROOT": (1.5, 4.0),

@@ -2,9 +2,9 @@
 
 # The test. A split is real where the cells thin out between its sides, by this many standard errors.
 SIGNIFICANCE = 2.0
-# Sides whose squared distance is below about this share of all cells' variance need a deeper valley.
+# Sides whose squared distance is below this share of all cells' variance need a deeper valley.
 # Without such a margin, any test finds ever fainter variants of a large type as cells are added.
-MARGIN = 0.7
+MARGIN = 0.45
 # A window's width, over the distance between the sides. A wider one has more cells, but blurs the valley.
 WINDOW = 0.4
 # A smaller group cannot be told from a few outliers, so it is joined to a neighbour before any other.

@@ -32,21 +32,15 @@ class Gap(NamedTuple):
         """The cells halfway, over those expected: 0 for a clean gap, and 1 or more on a gradient or in a cloud."""
         return self.between / self.expected
 
-    @property
-    def imbalance(self) -> float:
-        """The variance of :attr:`expected` over its mean: 1/2 for equal sides, and 2 for a small one on a large one."""
-        return 2 * (self.first**3 + self.second**3) / (self.first + self.second) ** 3
-
     def z_score(self, allowed: float = 1.0) -> float:
         """Give the standard errors by which :attr:`density` is below ``allowed``, taking the counts as Poisson."""
         # Square roots have a variance of a quarter; that of the harmonic mean follows by the delta method.
-        return 2 * ((allowed * self.expected) ** 0.5 - self.between**0.5) / (1 + allowed * self.imbalance) ** 0.5
+        balance = 2 * (self.first**3 + self.second**3) / (self.first + self.second) ** 3
+        return 2 * ((allowed * self.expected) ** 0.5 - self.between**0.5) / (1 + allowed * balance) ** 0.5
 
     def kind(self, variance: float) -> str:
         """Say whether a split is real, minor or cuts a gradient, among cells of this total ``variance``."""
-        # A small offshoot is taken from the far tail of its type, so it lies further out than a half does.
-        margin = constants.MARGIN * self.imbalance * variance
-        if self.z_score(min(1.0, self.distance / margin)) >= constants.SIGNIFICANCE:
+        if self.z_score(min(1.0, self.distance / (constants.MARGIN * variance))) >= constants.SIGNIFICANCE:
             return "real"
         return "minor" if self.z_score() >= constants.SIGNIFICANCE else "gradient"
 

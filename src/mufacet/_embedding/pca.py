@@ -19,6 +19,8 @@ N_POWER_STEPS = 5
 MAX_COMPONENTS = 160
 # Below this, what neighbours share of a component cannot be told from chance.
 MIN_RELIABILITY = 0.3
+# The neighbour that is compared. A few copies of one cell are no type.
+N_ALIKE = 10
 
 
 def noise_variance(variances: Tensor, total: float, n_cells: int, n_features: int) -> float:
@@ -142,13 +144,13 @@ class PCA(Fitted):
 def _holds_more_types(scores: Tensor, reliability: Tensor, counts: Counts) -> bool:
     """Tell whether even the last components part types, so that further ones would too.
 
-    Deep counts have many reliable components within each type. Only those that part types are shared with the cell
-    that is nearest in the leading half.
+    Deep counts have many reliable components within each type. Only those that part types are shared with cells
+    that are near in the leading half.
     """
     if reliability[-1] < MIN_RELIABILITY:
         return False
     scores, half = scores[counts.measured], scores.shape[1] // 2
-    nearest, last = neighbor_graph(scores[:, :half].contiguous(), 1)[0][:, 0], scores[:, -OVERSAMPLING:]
+    nearest, last = neighbor_graph(scores[:, :half].contiguous(), N_ALIKE)[0][:, -1], scores[:, -OVERSAMPLING:]
     shared = float((last * last[nearest]).sum() / last.square().sum())
     return shared > float(reliability[-OVERSAMPLING:].mean()) / 2
 
