@@ -169,7 +169,7 @@ class SCMNMF(MultiomeModel):
         self.pass_history_ = pd.DataFrame(report.passes) if report.passes else None
         self._projection = None if report.fitted is None else _projection(dataset, module.preparation, *report.fitted)
         self.is_trained_ = True
-        warn_of_batches(batch_findings(module.preparation.joint, dataset.schema.design.levels))
+        warn_of_batches(batch_findings(module.preparation.joint, dataset.levels))
 
     @property
     def n_clusters(self) -> int:
@@ -264,5 +264,5 @@ def _projection(
         membership.shape[1],
         membership.numpy(),
         leaves=leaves,
-        findings=batch_findings(preparation.joint, dataset.schema.design.levels),
+        findings=batch_findings(preparation.joint, dataset.levels),
     )
