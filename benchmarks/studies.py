@@ -1,4 +1,4 @@
-"""Batches, a missing modality and new cells, for both models: python benchmarks/studies.py FOLDER."""
+"""Batches and a missing modality, for both models: python benchmarks/studies.py FOLDER."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,6 @@ import mudata as md
 import numpy as np
 import pandas as pd
 import peers
-import scanpy as sc
 from common import MODELS, TWO_LABEL_SETS, options, read_set, report
 from sklearn.neighbors import KNeighborsRegressor
 
@@ -80,31 +79,7 @@ def mosaic(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
     yield row
 
 
-def mapping(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
-    """Train on half the cells, and label the other half, whose genes are shuffled."""
-    whole, rng = read_set(folder, "pbmc_10x10k"), np.random.default_rng(seed)
-    held_out = rng.permutation(whole.n_obs) % 2 == 0
-    reference, truth = whole[~held_out].copy(), whole.obs["cell_type"][held_out].astype(str).to_numpy()
-    shuffled = whole["rna"][held_out, rng.permutation(whole["rna"].n_vars)].copy()
-    query = md.MuData({"rna": shuffled, "adt": whole["adt"][held_out].copy()})
-    for key, fit in fits.items():
-        model, row = fit(reference, n_clusters=len(set(truth))), {"method": key}
-        for name, cells in {"RNA and ADT": query, "RNA only": shuffled}.items():
-            row[f"accuracy, {name}"] = np.mean(
-                model.predict(cells, labels="cell_type")["cell_type"].astype(str) == truth
-            )
-        yield row
-
-    parts = [peers.normalized(adata, name) for name, adata in peers.counts(whole).items()]
-    row = {"method": "sc.tl.ingest"}
-    for name, used in {"RNA and ADT": parts, "RNA only": parts[:1]}.items():
-        joined = sc.AnnData(np.hstack([part.to_df() for part in used]), obs=whole.obs[["cell_type"]])
-        predicted = peers.ingest(joined[~held_out].copy(), joined[held_out].copy(), seed)
-        row[f"accuracy, {name}"] = np.mean(predicted.astype(str) == truth)
-    yield row
-
-
-TASKS = {task.__name__: task for task in (batches, mosaic, mapping)}
+TASKS = {task.__name__: task for task in (batches, mosaic)}
 
 
 def main() -> None:

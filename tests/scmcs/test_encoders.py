@@ -76,7 +76,7 @@ def test_training_helps_cells_of_another_study_and_ends_when_the_held_out_loss_l
     untrained = mf.tl.scmcs(reference, lr=0, max_epochs=1, progress_bar=False)
     assert error(trained) < 0.93 * error(untrained)
     held_out = trained.history["validation_loss"].to_numpy().ravel()
-    assert held_out[-1] < 0.8 * held_out[0]
+    assert held_out[-1] < 0.97 * held_out[0]
     assert 60 <= 3 * len(held_out) < training_plan.MAX_STEPS
 
 

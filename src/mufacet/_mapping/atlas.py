@@ -1,6 +1,6 @@
 """What a model keeps of its reference's counts: the mean profiles of a few dozen states."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.sparse import csr_matrix
 from torch.nn.functional import normalize
 
 from mufacet._data.chunk import Chunk, Counts
+from mufacet._embedding.features import MIN_CAP_TO_EVEN_SHARE, max_share, usable_counts
 from mufacet._linalg.kmeans import kmeans, nearest_center
 
 MIN_STATES = 64
@@ -40,7 +41,7 @@ class Profiles:
         if len(features) > MAX_FEATURES:
             totals = np.asarray(counts.matrix.sum(axis=0)).ravel()[features]
             features = np.sort(features[np.argsort(-totals, kind="stable")[:MAX_FEATURES]])
-        matrix, panels, kept = counts.matrix[:, features], counts.panels[:, features], counts.measured
+        matrix, panels, kept = capped(counts)[:, features], counts.panels[:, features], counts.measured
         sums = pooled(matrix, states, len(nearness))
         abundance = sums.sum(0) / np.maximum(np.bincount(counts.panel[kept], minlength=len(panels)) @ panels, 1)
         # A cell's depth is what it would have had on all features.
@@ -99,6 +100,13 @@ class Atlas(NamedTuple):
         names = [field.name for field in fields(Profiles)]
         profiles = [Profiles(*(arrays[f"{prefix}.{i}.{name}"] for name in names)) for i in range(n_modalities)]
         return cls(arrays[f"{prefix}.weights"], profiles)
+
+
+def capped(counts: Counts) -> csr_matrix:
+    """Give the counts with dominant genes capped, so that haemoglobin does not make every cell look new."""
+    share = min(1.0, max(max_share(counts), MIN_CAP_TO_EVEN_SHARE / max(counts.panels.sum(1).max(initial=0), 1)))
+    values = usable_counts(replace(counts, excluded=np.empty(0, int)), share).values
+    return csr_matrix((values, counts.matrix.indices, counts.matrix.indptr), shape=counts.matrix.shape)
 
 
 def pooled(matrix: csr_matrix, groups: np.ndarray, n_groups: int) -> np.ndarray:

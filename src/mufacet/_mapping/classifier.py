@@ -18,10 +18,12 @@ FOREIGN_RIDGE = 0.014
 # The features are scaled to this total variance.
 TOTAL_VARIANCE = 40.0
 MAX_ITERATIONS = 60
-N_REFINEMENTS = 3
+N_REFINEMENTS = 6
 # The query's own components repeat much of what the reference's have said, so they count for this much.
 OWN_WEIGHT = 0.5
 SHRINKAGE = 0.04
+# Each mean is drawn to the centre by this many cells, or a label that the query lacks would close in on one cell.
+PRIOR_CELLS = 2.0
 MIN_PROBABILITY = 1e-4
 # Both models take cells for independent and their types for Gaussian, and neither knows that two studies draw a border
 # in different places. Between studies their log odds are right when scaled by this (Guo et al., 2017).
@@ -110,7 +112,7 @@ def refined(probabilities: np.ndarray, points: np.ndarray) -> np.ndarray:
     posterior = probabilities
     for _ in range(N_REFINEMENTS):
         sizes = posterior.sum(0) + 1e-6
-        means = posterior.T @ points / sizes[:, None]
+        means = posterior.T @ points / (sizes[:, None] + PRIOR_CELLS)
         within = scatter - (means.T * sizes) @ means / len(points)
         weights = np.linalg.solve(within + ridge, means.T).astype(np.float32)
         own = points @ weights - 0.5 * (means.T * weights).sum(0) + np.log(sizes)

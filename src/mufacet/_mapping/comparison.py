@@ -30,16 +30,18 @@ SLACK = 0.1
 # Cells were pooled by their own counts, so those of a pool share their noise in about this many directions.
 SHARED_DIRECTIONS = 8
 
-# The misfit of known types: within a study, and at most for each unit of drift.
+# The misfit of known types: within a study, and the least and most that is added for each unit of drift.
 USUAL_MISFIT = 0.1
-MISFIT_PER_DRIFT = 0.4
+MISFIT_PER_DRIFT = (0.08, 0.4)
 # A pool with this multiple of the usual misfit is as likely new as known. The odds grow with this power.
 EVEN_MISFIT = 3.1
 MISFIT_POWER = 5.0
 # The same for the share of its markers that a pool lacks, less what drift takes from a known type.
-ABSENCE_PER_DRIFT = 0.25
+ABSENCE_PER_DRIFT, MAX_EXCUSED = 0.25, 0.42
 EVEN_ABSENCE = 0.4
 ABSENCE_SCALE = 0.04
+# Gains can take the markers of one type by chance, so one pool alone proves little.
+MAX_LOG_RATIO = 4.0
 RAREST = 0.01
 
 
@@ -97,14 +99,16 @@ def compare(sides: list[Side], state_weights: np.ndarray, sizes: np.ndarray) -> 
 
 def novelty(evidence: Evidence, sizes: np.ndarray) -> np.ndarray:
     """Give the probability that each pool, of so many cells, is of no known type."""
-    usual = np.clip(
-        np.median(np.repeat(evidence.misfit, sizes)), USUAL_MISFIT, USUAL_MISFIT + MISFIT_PER_DRIFT * evidence.drift
-    )
+    bounds = (USUAL_MISFIT + growth * evidence.drift for growth in MISFIT_PER_DRIFT)
+    usual = np.clip(np.median(np.repeat(evidence.misfit, sizes)), *bounds)
     # A hyperbola, so that pools which fit better than noise would have them keep their order.
     misfit = (evidence.misfit + np.hypot(evidence.misfit, 0.3 * USUAL_MISFIT)) / 2
     stands_out = expit(MISFIT_POWER * np.log(misfit / (EVEN_MISFIT * usual)))
     # Where most of a query lacks its markers it is another tissue, and the doubtful pools are too.
-    log_ratio = (evidence.absence - ABSENCE_PER_DRIFT * evidence.drift - EVEN_ABSENCE) / ABSENCE_SCALE
+    log_ratio = (
+        evidence.absence - np.minimum(ABSENCE_PER_DRIFT * evidence.drift, MAX_EXCUSED) - EVEN_ABSENCE
+    ) / ABSENCE_SCALE
+    log_ratio = np.clip(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO)
     foreign = expit(log_ratio)
     for _ in range(20):
         foreign = expit(log_ratio + logit(np.clip(np.average(foreign, weights=sizes), RAREST, 1 - RAREST)))
@@ -165,12 +169,16 @@ def _misfit(
     side: Side, expected: np.ndarray, variance: np.ndarray, state_weights: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
     """Regress each pool's squared log residuals, less their noise, on the features' variances between states."""
-    floor = PSEUDOCOUNT + AMBIENT * side.depth * (state_weights @ _rows_to_one(side.shares * side.gains))
+    seen = _rows_to_one(side.shares * side.gains)
+    floor = PSEUDOCOUNT + AMBIENT * side.depth * (state_weights @ seen)
+    # As in a negative binomial, the variance beyond Poisson's is that of the states in which a feature is high.
+    high = (state_weights @ seen**2) / (state_weights @ seen)
+    dispersion = 1 + (side.dispersion - 1) * np.minimum(expected / side.depth / high, 1)
     residual, level = np.log((side.observed + floor) / (expected + floor)), (side.observed + expected) / 2
     # A mixture's profile is a sample too, of about two states' counts.
     sampled = 1 + side.depth * len(state_weights) / (2 * side.totals.sum() + 1)
     chosen = (SHARED_DIRECTIONS * (sizes[:, None] - 1) / len(variance)).astype(np.float32)
-    noise = (sampled + chosen) * side.dispersion * level / (level + floor) ** 2
+    noise = (sampled + chosen) * dispersion * level / (level + floor) ** 2
     weights = variance / (noise + SLACK + variance)
     return (weights * (residual**2 - noise)).sum(1) / (weights @ variance + 1)
 

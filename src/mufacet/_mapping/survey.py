@@ -11,7 +11,7 @@ from mufacet._data.chunk import Chunk
 from mufacet._data.dataset import Dataset
 from mufacet._embedding.pca import PCA
 from mufacet._linalg.kmeans import kmeans, nearest_center
-from mufacet._mapping.atlas import Atlas, pooled
+from mufacet._mapping.atlas import Atlas, capped, pooled
 from mufacet._mapping.comparison import Evidence, Side, compare, novelty
 
 CHUNK_SIZE = 10_000
@@ -157,7 +157,8 @@ def _own_components(dataset: Dataset, shares: dict[str, float]) -> np.ndarray:
 
 def _pools(unit: np.ndarray, points: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Give each cell's pool of like cells, whose summed counts show what one cell's cannot, and each pool's unit."""
-    pool, units = np.empty(len(unit), np.int64), []
+    pool = np.empty(len(unit), np.int64)
+    units: list[int] = []
     order = np.argsort(unit, kind="stable")
     for number, rows in enumerate(np.split(order, np.cumsum(np.bincount(unit))[:-1])):
         labels = np.arange(len(rows))
@@ -182,5 +183,5 @@ def _pooled_counts(dataset: Dataset, atlas: Atlas, pool: np.ndarray) -> dict[str
     }
     for cells in dataset.chunks(CHUNK_SIZE):
         for (name, counts), kept in zip(cells.counts.items(), features, strict=True):
-            sums[name] += pooled(counts.matrix[:, kept], pool[cells.index], n_pools)
+            sums[name] += pooled(capped(counts)[:, kept], pool[cells.index], n_pools)
     return sums

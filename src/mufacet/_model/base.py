@@ -30,7 +30,7 @@ from mufacet._model.reference import Reference, holds_embedding
 from mufacet._model.scvi_base import ManagerlessModel, registry_of
 from mufacet._model.transfer import Query, Source, linear_encodings, summarize
 from mufacet._results.stored import facet_keys
-from mufacet._runtime.devices import matmul_precision, resolve_device
+from mufacet._runtime.devices import computing, resolve_device
 from mufacet._runtime.log import listing, muted
 
 
@@ -392,7 +392,7 @@ class MultiomeModel(ManagerlessModel):
         """Give what compares the result of :meth:`read` with the training data, and labels it."""
         return Query(self, dataset)
 
-    @matmul_precision("highest")
+    @computing()
     def fit_imputation(self) -> None:
         """Solve for the decoders' output layers, unless that has been done. Estimating and saving do it when needed."""
         self._require_trained()

@@ -17,7 +17,7 @@ from mufacet._mapping.survey import CHUNK_SIZE, AdaptedDataset, Survey, drift_of
 from mufacet._model.projection import Projection
 from mufacet._model.reference import N_NEIGHBORS, Reference, Voters
 from mufacet._runtime import limits
-from mufacet._runtime.devices import matmul_precision
+from mufacet._runtime.devices import computing
 
 if TYPE_CHECKING:
     from mufacet._model.base import MultiomeModel
@@ -46,7 +46,7 @@ class Source(NamedTuple):
         """Give the embedding at some ascending rows."""
         return self.model._project_rows(self.dataset, rows)[0]
 
-    @matmul_precision("highest")
+    @computing()
     def encode(self, rows: np.ndarray) -> np.ndarray:
         """Give rows by modalities by joint columns: what each modality says of a cell, or NaN if it is absent."""
         parts = []
@@ -68,6 +68,7 @@ class Source(NamedTuple):
         return Atlas.fit(self.dataset.read(rows), embedding, features, n_groups)
 
 
+@computing()
 def summarize(model: "MultiomeModel") -> Reference:
     """Give what a model needs of its training data to judge a query: the atlas, and examples of each cluster."""
     source, n_cells = Source(model, model.dataset), model.dataset.n_cells
@@ -165,7 +166,7 @@ class Query:
         if voters.examples is None:
             own, known, codes = self.model.project(self.dataset).embedding, voters.points, voters.codes
         else:
-            known = voters.examples.seen_through(self.measured.any(0), self.widths)
+            known = voters.examples.seen_through(np.asarray(self.measured.any(0)), self.widths)
             own, codes = self.points, voters.examples.codes
         rows = stratified_rows([codes.astype(np.int64)], N_SHOWN, seed=0)
         center = known[rows].mean(0)
@@ -174,9 +175,11 @@ class Query:
         sample = {"points": known @ axes, "codes": codes[rows], "labels": np.array(voters.categories, dtype=object)}
         return self.dataset.to_user_order((own - center) @ axes), sample
 
+    @computing()
     def _compared(self, atlas: Atlas) -> Survey:
         return Survey.of(self.dataset, atlas, self.model.modality_weights)
 
+    @computing()
     def _probabilities(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
         """Give each cell's likeliest label, and the probability of each (cells by labels) if its type is known."""
         probabilities = np.empty((self.dataset.n_cells, len(examples.sizes)), np.float32)

@@ -47,7 +47,11 @@ def disturb(
     log_gain += np.repeat(TREND * rng.standard_normal(n_copies, np.float32), lengths) * abundance[mixed.indices]
     rates = mixed.copy()
     rates.data *= np.exp(log_gain * np.repeat(drift.astype(np.float32), lengths))
-    depth = np.exp(rng.uniform(*np.log(DEPTHS), n_copies)) * _totals(mixed) / np.maximum(_totals(rates), 1e-30)
+    depth = (
+        np.exp(rng.uniform(np.log(DEPTHS[0]), np.log(DEPTHS[1]), n_copies))
+        * _totals(mixed)
+        / np.maximum(_totals(rates), 1e-30)
+    )
     # Rounding at random thins the counts, and leaves alone those that nothing has changed.
     values = np.floor(rates.data * np.repeat(depth.astype(np.float32), lengths) + rng.random(mixed.nnz, np.float32))
     matrix = csr_matrix((values, features[mixed.indices], mixed.indptr), shape=(n_copies, n_features))

@@ -76,7 +76,7 @@ def transfer_labels(
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(300, n_genes=100, n_peaks=0)
     >>> reference, query = mdata[:200].copy(), mdata[200:].copy()
-    >>> model = mf.tl.scmnmf(reference, n_clusters=4, n_factors=8)
+    >>> model = mf.tl.scmnmf(reference, n_clusters=4, n_factors=8, progress_bar=False)
     >>> mf.tl.transfer_labels(query, model, "cell_type")
     >>> bool((query.obs["predicted_cell_type"].astype(str) == query.obs["cell_type"]).mean() > 0.8)
     True
