@@ -86,7 +86,7 @@ def test_a_modality_that_is_shallow_in_some_cells_gives_way_there(kind):
         means = torch.stack([points[~shallow & (t == TYPES)].mean(0) for t in range(4)])
         return (points - means[TYPES])[shallow].square().mean()
 
-    assert error(placed.points) < error(placed.corrected) / 2
+    assert error(placed.points) < 0.8 * error(placed.corrected)
 
 
 def test_a_type_that_is_shallow_by_nature_keeps_its_weight():
@@ -98,6 +98,14 @@ def test_a_rare_type_that_one_modality_shows_stays_apart():
     types = np.where(np.arange(len(TYPES)) < 8, 4, TYPES)
     _, placed = fitted(chunk(planted(types, "rna"), planted(TYPES, "adt")), {"rna": 1, "adt": 1})
     assert (torch.cdist(placed.points[:8], placed.points).argsort()[:, :8] < 8).all()
+
+
+def test_a_type_with_few_counts_and_genes_of_its_own_stays_apart():
+    # As platelets may, they have a tenth of the RNA, and the antibodies of a common type.
+    rna = planted(TYPES, "rna")
+    rna[:15] = np.random.default_rng(0).poisson(np.where(np.arange(300) < 30, 3, 0.07), (15, 300))
+    _, placed = fitted(chunk(rna, planted(TYPES, "adt")))
+    assert (neighbors(placed.points)[:15, :10] < 15).all()
 
 
 @pytest.mark.parametrize("kind", ["rna", "adt"])

@@ -21,7 +21,7 @@ TEMPERATURE = 6.0
 # The share of a modality's variance that the others are always taken to leave open.
 ALWAYS_OPEN = 0.05
 # A modality counts half in a cell that has this share of the counts of like cells.
-HALF_DEPTH = 0.15
+HALF_DEPTH = 0.2
 # Without a floor, a modality that holds all the signal would give way to one that holds none.
 MIN_QUALITY = 0.02
 
@@ -70,28 +70,32 @@ class CellWeights(Fitted):
         members = floored_softmax(evidence.sum(0))
         self.sizes = members.T @ measured + 1e-3
         self.depths = members.T @ (cells.log_depth * measured) / self.sizes
-        self.sizes = members.T @ self._quality(evidence, cells) + 1e-3
-        log_open = self._predict(evidence)[1].log()
-        self.usual_open = ((log_open * measured).sum(0) / measured.sum(0).clamp_min(1)).exp()
+        # A state of poorly measured cells becomes unlikely, but stays: it may be a type that has few counts by nature.
+        self.sizes = members.T @ _quality(self._relative_depth(evidence, cells), cells) + 1e-3
+        self.usual_open = ((self._left_open(evidence).log() * measured).sum(0) / measured.sum(0).clamp_min(1)).exp()
 
     def transform(self, points: Tensor, shares: Tensor, cells: Measurement) -> tuple[Tensor, Tensor, Tensor]:
         """Give the weighted points, the weights (cells by modalities) and the points expected of each cell's state."""
         measured = cells.measured.float()
         evidence = self._evidence(points, measured)
-        quality = self._quality(evidence, cells)
-        predicted, left_open = self._predict(evidence)
-        telling = left_open / self.usual_open
-
-        # A poor measurement gives way to what the other modalities predict.
-        points = torch.lerp(predicted, points, _kept(quality, shares, measured) @ self.blocks.T)
-        # Where a modality tells less than usual, its scatter round the cell's state shrinks. No cell moves further
-        # than noise would move it, so a type that is too rare for a state of its own stays apart.
-        scores = self._evidence(points, measured).sum(0) + self.sizes.amin(1).log()
+        depth, telling = self._relative_depth(evidence, cells), self._left_open(evidence) / self.usual_open
+        quality = _quality(depth, cells)
+        well = _kept(quality, shares, measured)
+        scores = (evidence * well.T[:, :, None]).sum(0) + self.sizes.amin(1).log()
         expected = floored_softmax(scores) @ self.states
-        scatter = points - expected
-        bound = (self.noise / (scatter.square() @ self.blocks).clamp_min(1e-30)).sqrt().clamp_max(1)
-        points = points - (bound * (1 - _kept(telling, shares, measured).sqrt())) @ self.blocks.T * scatter
-        return points, as_weights(shares * quality * telling, measured), expected
+
+        # A poor measurement fades towards the average cell, so that part of its scatter goes.
+        scatter, signal = points - expected, expected - self.sizes[:, 0] @ self.states / self.sizes[:, 0].sum()
+        fading = ((scatter * signal) @ self.blocks) / (signal.square() @ self.blocks + self.noise)
+        scatter -= ((1 - well) * fading) @ self.blocks.T * signal
+        # Noise grows as depth falls. The part of the rest that it explains goes too, down to the usual size.
+        within_noise = (self.noise / (scatter.square() @ self.blocks).clamp_min(1e-30)).sqrt().clamp_max(1)
+        kept = torch.lerp((1 - within_noise.square() / depth).maximum(within_noise), torch.ones_like(well), well)
+        # Where a modality tells less than usual, its scatter shrinks further. Neither step moves a cell further than
+        # noise would, so a type that has no state of its own stays apart.
+        kept *= 1 - within_noise * (1 - _kept(telling, shares, measured).sqrt())
+        weights = as_weights(shares * quality * telling, measured)
+        return expected + kept @ self.blocks.T * scatter, weights, expected
 
     def _evidence(self, points: Tensor, measured: Tensor) -> Tensor:
         """Give each modality's log likelihood of the states, as modalities by cells by states."""
@@ -103,14 +107,12 @@ class CellWeights(Fitted):
         """Give the states' probabilities without each modality in turn, as modalities by cells by states."""
         return floored_softmax(evidence.sum(0) - evidence + self.sizes.T[:, None].log())
 
-    def _quality(self, evidence: Tensor, cells: Measurement) -> Tensor:
-        """Give, from 0 to 1, how well each modality was measured beside cells that are alike in the others."""
-        usual = (self._by_others(evidence) @ self.depths.T[:, :, None])[..., 0].T
-        deep = (3 * (cells.log_depth - usual - usual.new_tensor(HALF_DEPTH).log())).sigmoid()
-        return (deep * cells.trust).clamp_min(MIN_QUALITY) * cells.measured
+    def _relative_depth(self, evidence: Tensor, cells: Measurement) -> Tensor:
+        """Give each modality's depth over that of the cells that are alike in the other modalities."""
+        return (cells.log_depth - (self._by_others(evidence) @ self.depths.T[:, :, None])[..., 0].T).exp()
 
-    def _predict(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
-        """Give each modality as the others predict it, and the share of its variance that they leave open."""
+    def _left_open(self, evidence: Tensor) -> Tensor:
+        """Give, as cells by modalities, the share of a modality's variance that the others leave open."""
         probabilities, widths = self._by_others(evidence), self.blocks.sum(0).long().tolist()
         states = self.states - self.states.mean(0)
         means = torch.cat([p @ part for p, part in zip(probabilities, states.split(widths, 1), strict=True)], dim=1)
@@ -119,13 +121,18 @@ class CellWeights(Fitted):
         shares = self.sizes / self.sizes.sum(0)
         totals = (shares * squares).sum(0) - ((shares @ self.blocks.T) * states).sum(0).square() @ self.blocks
         left_open = variances.clamp_min(0) / totals.clamp_min(1e-3 * self.noise)
-        return means + self.states.mean(0), left_open + ALWAYS_OPEN
+        return left_open + ALWAYS_OPEN
 
 
 def as_weights(scores: Tensor, measured: Tensor) -> Tensor:
     """Scale scores (cells by modalities) to sum to one over the modalities that each cell has."""
     scores = (scores + 1e-12) * measured
     return scores / scores.sum(1, keepdim=True).clamp_min(1e-30)
+
+
+def _quality(relative_depth: Tensor, cells: Measurement) -> Tensor:
+    """Give, from 0 to 1, how well each modality was measured in each cell."""
+    return (cells.trust / (1 + (HALF_DEPTH / relative_depth) ** 3)).clamp_min(MIN_QUALITY) * cells.measured
 
 
 def _kept(factors: Tensor, shares: Tensor, measured: Tensor) -> Tensor:

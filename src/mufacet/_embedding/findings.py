@@ -32,11 +32,11 @@ def batch_findings(joint: JointSpace, levels: Mapping[str, Sequence[str]]) -> pd
     found = [(0, level, joint.names[own], _FAILED) for level, own in (joint.samples.trust == 0).nonzero().tolist()]
     found += [(*key, "", _FINDINGS[doubt]) for key, doubt in sorted(joint.alignment.levels.items()) if doubt]
     columns = list(levels)
-    # The batches of a query whose reference had none have no column.
+    # Levels with no name, such as a query's where the reference had no batches, cannot be listed.
     rows = [
         (columns[column], levels[columns[column]][level], *rest)
         for column, level, *rest in found
-        if column < len(columns)
+        if column < len(columns) and level < len(levels[columns[column]])
     ]
     return pd.DataFrame(rows, columns=["column", "level", "modality", "finding"])
 

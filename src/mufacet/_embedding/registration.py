@@ -171,7 +171,8 @@ class Registration:
             # What sets the matched type apart from the average one, and how much of that the batch shows unmoved.
             marks = (positions[batch] - middle) * self.has[batch]
             length, shown = step.square().sum(), (marks + step) @ marks / marks.square().sum().clamp_min(1e-12)
-            if length > FAR and (length > 4 * usual or shown < MIN_SHOWN):
+            is_unmarked = shown < MIN_SHOWN and marks.square().sum() > self.breadth[batch, batch]
+            if length > FAR and (length > 4 * usual or is_unmarked):
                 moves[self.batch == batch], held[batch] = shifts[batch] - step, True
         return held
 

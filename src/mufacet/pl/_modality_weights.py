@@ -1,15 +1,12 @@
-import pandas as pd
 from matplotlib.axes import Axes
 
 from mufacet import _keys
-from mufacet._biology.selection import categories
 from mufacet._data.lookup import Data
 from mufacet.pl._canvas import finish, panel
+from mufacet.pl._cells import groups_of_cells
 from mufacet.pl._colors import palette
 from mufacet.pl._stored import stored
 from mufacet.pl._text import inches, label, labels, legend, legend_inches
-
-MAX_GROUPS = 500
 
 
 def modality_weights(
@@ -51,7 +48,7 @@ def modality_weights(
     """
     overall = stored(data, key, "modality_weights")
     if _keys.modality_weights(key) in data.obsm:
-        return finish(_by_group(data, data.obsm[_keys.modality_weights(key)], groupby or key, ax), show)
+        return finish(_by_group(data, key, groupby or key, ax), show)
     if groupby is not None:
         raise KeyError(
             f"There is no obsm[{_keys.modality_weights(key)!r}] to group. Run `mf.tl.scmcs`, which gives each cell its "
@@ -66,8 +63,8 @@ def modality_weights(
     return finish(ax, show)
 
 
-def _by_group(data: Data, weights: pd.DataFrame, groupby: str, ax: Axes | None) -> Axes:
-    means = weights.groupby(categories(data, groupby, MAX_GROUPS), observed=True).mean()
+def _by_group(data: Data, key: str, groupby: str, ax: Axes | None) -> Axes:
+    means = data.obsm[_keys.modality_weights(key)].groupby(groups_of_cells(data, groupby, key), observed=True).mean()
     names, colors = labels(means.index), palette(means.shape[1])
     ax = panel(ax, (3.5 + inches(names) + legend_inches(list(means)), 1.2 + 0.17 * len(names)))
     for (_, widths), (_, ends), color in zip(means.items(), means.cumsum(axis=1).items(), colors, strict=True):
