@@ -22,7 +22,7 @@ import mufacet as mf
 
 PEERS = ("Orth", "NrKmeans", "ENRC", "AutoNR")
 SLOW_PEERS = ("ENRC", "AutoNR")
-PARTS = ("sets", "repeats", "planted", "speed")
+PARTS = ("repeats", "speed", "sets", "planted")
 PLANTED = {
     "1: type": {"n_states": 1},
     "2: type, state": {"n_states": 2},
@@ -119,13 +119,14 @@ def real_sets(arguments: argparse.Namespace) -> None:
 
 def repeats(arguments: argparse.Namespace) -> None:
     """Run both steps with many seeds and no numbers: on interferon, on a drug within donors, and on untreated cells."""
-    runs = {"kang_8donors": (arguments.repeats, None), "gbm_panobinostat": (arguments.seeds, "donor")}
+    runs = {"kang_8donors": (arguments.repeats, None), "gbm_panobinostat": (arguments.repeats // 4, "donor")}
     rows = []
     for name, (n_seeds, batch_key) in (runs | dict.fromkeys(UNTREATED, (arguments.repeats // 4, None))).items():
         mdata = read_set(arguments.folder, name)
         for seed in range(n_seeds):
             common = {"random_state": seed, "accelerator": arguments.accelerator}
-            mf.tl.scmcs(mdata, batch_key=batch_key, progress_bar=False, **common)
+            if seed % arguments.searches == 0:
+                mf.tl.scmcs(mdata, batch_key=batch_key, progress_bar=False, **common)
             found = facets(mdata, **common)
             score = matched_ari([mdata.obs["condition"]], found)[0] if name in runs else np.nan
             rows.append((name, len(found) > 1, score))
@@ -179,9 +180,10 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=20, help="runs on interferon, and on untreated cells (20)")
+    parser.add_argument("--searches", type=int, default=1, help="of those, the runs that share an embedding (1)")
     parser.add_argument("--planted-seeds", type=int, default=10, help="number of seeds for the simulations (10)")
     parser.add_argument("--slow-seeds", type=int, default=1, help="number of seeds for ENRC and AutoNR (1)")
     parsed = parser.parse_args()
-    for part, run_part in zip(PARTS, (real_sets, repeats, planted, speed), strict=True):
+    for part, run_part in zip(PARTS, (repeats, speed, real_sets, planted), strict=True):
         if part in parsed.parts:
             run_part(parsed)
