@@ -79,16 +79,18 @@ class Search:
         """Give the real facets, with the clusters that are left as the last, and the splits that are only depth."""
         crossing: list[Tensor] = []
         by_depth: list[Tensor] = []
-        while True:
-            cells, main = self._left_by([*crossing, *by_depth])
-            has_room = 2 * math.prod(map(n_levels, [*crossing, *by_depth, main])) <= MAX_COMBINATIONS
-            if not has_room or (best := next(self._real_splits(cells, MIN_GAP), None)) is None:
+        cells, main = self._left_by([])
+        while 2 * math.prod(map(n_levels, [*crossing, *by_depth, main])) <= MAX_COMBINATIONS:
+            if (best := next(self._real_splits(cells, MIN_GAP), None)) is None:
                 break
-            split, gap, is_depth = best
-            if is_depth:
-                by_depth.append(split)
-            else:
-                crossing.append(self._with_further_levels(cells, split, gap))
+            split, score, gap, is_depth = best
+            labels = split if is_depth else self._with_further_levels(cells, split, gap)
+            left = self._left_by([*crossing, *by_depth, labels])
+            # A split that the types still tell once it is taken out, more than it crosses them, is a branch of theirs.
+            if explained(labels, left[1]) > score:
+                break
+            (by_depth if is_depth else crossing).append(labels)
+            cells, main = left
         if self.given:
             main = tree_clusters(without(cells.points, self.given, self.seed), None, self.seed)
             # What is left may be no more than finer types within a given one.
@@ -109,8 +111,8 @@ class Search:
         splits = propose_splits(cells.points, cells.batches, self.n_starts, self.seed)
         return splits[[number for number, split in enumerate(splits) if explained(split, cells.known) < MAX_EXPLAINED]]
 
-    def _real_splits(self, cells: Sample, min_gap: float) -> Iterator[tuple[Tensor, float, bool]]:
-        """Give the splits that pass the test, the best first, with their gaps and whether depth alone makes those."""
+    def _real_splits(self, cells: Sample, min_gap: float) -> Iterator[tuple[Tensor, float, float, bool]]:
+        """Give the splits that pass the test, best first, with consistency, gap and whether that is only depth."""
         if len(cells) < 4 * FEW_CELLS or len(cells.clusters.unique()) < 2:
             return
         splits, scored = self._proposals(cells), []
@@ -122,7 +124,7 @@ class Search:
         scored.sort(key=lambda row: -row[0] * row[1])
         for score, depth, split, equal in scored:
             if score >= MIN_CONSISTENCY:
-                yield split, depth, not evidence.split_gap(equal, split).is_real
+                yield split, score, depth, not evidence.split_gap(equal, split).is_real
 
     def _with_further_levels(self, cells: Sample, split: Tensor, gap: float) -> Tensor:
         """Divide the levels of a facet for as long as one has a real split that the other levels lack."""
@@ -131,7 +133,7 @@ class Search:
             inside = labels == level
             centered = cells.points - level_means(cells.points, labels)
             # A facet's levels are peers. A much fainter split, as of donors within a protocol, is not one of them.
-            for split, _, is_depth in self._real_splits(cells[inside], (gap + MIN_GAP) / 2):
+            for split, _, _, is_depth in self._real_splits(cells[inside], (gap + MIN_GAP) / 2):
                 if not is_depth and _is_absent(split, centered[inside], centered[~inside]):
                     labels[inside] = torch.where(split > 0, n_levels(labels), level)
                     break
