@@ -1,4 +1,4 @@
-"""Batches and a missing modality, for both models: python benchmarks/studies.py FOLDER."""
+"""A missing modality, for both models: python benchmarks/studies.py FOLDER."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,37 +8,12 @@ import mudata as md
 import numpy as np
 import pandas as pd
 import peers
-from common import MODELS, TWO_LABEL_SETS, options, read_set, report
+from common import MODELS, options, read_set, report
 from sklearn.neighbors import KNeighborsRegressor
 
 import mufacet as mf
 
 Fits = dict[str, Callable]
-
-
-def batches(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
-    """Remove the second label as a batch, and score mixing within types and the clustering by type."""
-    import harmonypy
-
-    for name in ("kang_muscat", "mixology_3cl"):
-        mdata, (label, batch) = read_set(folder, name), TWO_LABEL_SETS[name]
-        types, found = mdata.obs[label], {}
-        for key, fit in fits.items():
-            fit(mdata, n_clusters=types.nunique(), batch_key=batch)
-            found[key] = mdata.obsm[f"X_{key}"], [mdata.obs[key]]
-        components = peers.joined_pca(mdata, seed, "cpu")
-        harmony = harmonypy.run_harmony(
-            components, mdata.obs[[batch]], batch, random_state=seed, verbose=False, ncores=1
-        ).Z_corr
-        for key, embedding in {"Harmony": harmony, "PCA, uncorrected": components}.items():
-            cuts = peers.clusterings(embedding, types.nunique(), range(seed, seed + 1))
-            found[key] = embedding, [by_seed[0] for by_seed in cuts.values()]
-        for key, (embedding, cuts) in found.items():
-            yield {
-                "method": key,
-                f"{name} mixing": mf.metrics.batch_mixing(embedding, mdata.obs[batch], types),
-                f"{name} ARI": max(mf.metrics.ari(types, clusters) for clusters in cuts),
-            }
 
 
 def correlation(predicted: np.ndarray, true: np.ndarray) -> float:
@@ -79,7 +54,7 @@ def mosaic(folder: Path, fits: Fits, seed: int) -> Iterator[dict]:
     yield row
 
 
-TASKS = {task.__name__: task for task in (batches, mosaic)}
+TASKS = {task.__name__: task for task in (mosaic,)}
 
 
 def main() -> None:
