@@ -203,7 +203,7 @@ mdata.uns["scmcs"]["history"].to_csv(f"{sys.argv[1]}/{os.environ['LOCAL_RANK']}.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface as Linux does")
-def test_two_processes_agree_with_each_other_and_with_one(trained, tmp_path):
+def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     (tmp_path / "ranks.py").write_text(RANK_SCRIPT)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "ranks.py", tmp_path]
@@ -212,7 +212,8 @@ def test_two_processes_agree_with_each_other_and_with_one(trained, tmp_path):
     first, second = (np.load(tmp_path / f"{rank}.npy") for rank in range(2))
     np.testing.assert_array_equal(first, second)
     assert (tmp_path / "0.csv").read_text() == (tmp_path / "1.csv").read_text()
-    alone = trained[0].obsm["X_scmcs"]
+    # One process takes the same steps if its minibatch holds the cells of both.
+    alone = mf.tl.scmcs(simulated(), **{**QUICK, "max_epochs": 20}, batch_size=300).get_latent_representation()
     assert 0 < np.linalg.norm(first - alone) / np.linalg.norm(alone) < 0.1
 
 
