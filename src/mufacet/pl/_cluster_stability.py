@@ -39,7 +39,7 @@ def cluster_stability(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_peaks=0)
-    >>> model = mf.tl.scmnmf(mdata, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_factors=5, progress_bar=False)
     >>> mf.pl.cluster_stability(mdata, key="scmnmf", show=False).get_xlabel()
     'Number of clusters'
     """

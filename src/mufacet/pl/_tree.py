@@ -61,7 +61,7 @@ def tree(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_peaks=0)
-    >>> model = mf.tl.scmnmf(mdata, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_factors=5, progress_bar=False)
     >>> mf.pl.tree(mdata, key="scmnmf", groupby="cell_type", show=False).get_xlabel()
     'Number of clusters'
     """

@@ -52,7 +52,7 @@ def recut(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_peaks=0, n_states=1)
-    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5, progress_bar=False)
     >>> mf.tl.recut(mdata, 2, key="scmnmf")
     >>> list(mdata.obs["scmnmf_2"].cat.categories)
     ['0', '1']
