@@ -61,14 +61,14 @@ class _Groups:
         return (first, second) if self.sizes[first] >= self.sizes[second] else (second, first)
 
     def gap(self, first: int, second: int) -> Gap:
-        """Measure a gap with and without the metric, and give the clearer, unless there is no valley without it.
+        """Measure a gap with and without the metric, and give the clearer, if one standard error of it shows without.
 
         The metric brings out faint valleys. But it also bunches the ends of a long cloud, which feigns one, and spreads
         a type that holds most cells, which hides one.
         """
         sides = self.members[first], self.members[second]
         gap = measure_gap(*(self.plain[rows] for rows in sides))
-        if gap.density < 1:
+        if gap.z_score() > 1:
             gap = max(gap, measure_gap(*(self.points[rows] for rows in sides)), key=Gap.z_score)
         return gap._replace(distance=float(np.square(self.means[first] - self.means[second]).sum()))
 
