@@ -187,15 +187,20 @@ def test_a_damaged_or_foreign_model_gets_a_clear_error(model, folder, damage, me
         type(model).load(folder)
 
 
-def test_a_model_saved_by_an_earlier_build_gives_its_results(method):
+@pytest.mark.parametrize("folder", [FIXTURES, FIXTURES / "format_2"], ids=["format 1", "format 2"])
+def test_a_model_saved_by_an_earlier_build_gives_its_results(method, folder):
     """When this fails, saved models have changed meaning: see docs/saved-format.md."""
-    stored = md.read_h5mu(FIXTURES / "cells.h5mu")
-    loaded = getattr(mf, method.upper()).load(FIXTURES / method, accelerator="cpu")
+    stored = md.read_h5mu(folder / "cells.h5mu")
+    loaded = getattr(mf, method.upper()).load(folder / method, accelerator="cpu")
     embedding = stored.obsm[f"X_{method}"]
     np.testing.assert_allclose(loaded.get_latent_representation(stored), embedding, atol=0.01 * embedding.std())
     table = loaded.predict(stored)
     for column in (method, "cell_type"):
         assert np.mean(table[column].astype(str) == stored.obs[f"{method}_{column}"].astype(str)) > 0.95
+    if method in stored["adt"].layers:
+        batch = stored.uns[method]["params"]["transform_batch"]
+        clean = loaded.get_imputed("adt", mdata=stored, transform_batch=batch, remove_background=True)
+        np.testing.assert_allclose(clean, stored["adt"].layers[method], rtol=0.05, atol=0.5)
 
 
 def test_a_model_of_format_1_gives_its_estimates_also_once_saved_again(method, tmp_path):

@@ -12,6 +12,7 @@ from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
+from mufacet._linalg.sparse import place, stack
 from mufacet._runtime import limits
 
 X, RAW = ".X", ".raw"
@@ -90,7 +91,7 @@ class RowReader:
             return int(first.nnz / max(1, np.prod(first.shape)) * matrix.size)
         return int(matrix.nnz if sparse.issparse(matrix) else np.prod(_values(matrix).shape))
 
-    @property
+    @cached_property
     def n_nonzero(self) -> int:
         """About how many values a copy would hold."""
         matrix = self.fetch()
@@ -141,10 +142,12 @@ class RowReader:
             result = self._tidy((matrix if matrix.format in ("csr", "csc") else matrix.tocsr())[positions])
         elif _in_memory(matrix):
             starts = range(0, len(positions), self.block_rows)
-            result = _stack([self._tidy(matrix[positions[start : start + self.block_rows]]) for start in starts])
+            result = self._stack(
+                (matrix[positions[start : start + self.block_rows]] for start in starts), len(positions)
+            )
         else:
             ascending, inverse = np.unique(positions, return_inverse=True)
-            result = _stack([self._tidy(block) for block in self._blocks(matrix, ascending)])
+            result = self._stack(self._blocks(matrix, ascending), len(ascending))
             if not np.array_equal(ascending, positions):
                 result = result[inverse]
         return result if present.all() else spread_rows(result, present)
@@ -163,6 +166,10 @@ class RowReader:
                 continue
             block = matrix[start:stop].compute() if _is_dask(matrix) else matrix[start:stop]
             yield block if len(rows) == stop - start else block[rows - start]
+
+    def _stack(self, blocks: Iterator[Any], n_rows: int) -> csr_matrix:
+        expected = self.n_nonzero * n_rows // self.n_rows
+        return stack((place(self._tidy(block)) for block in blocks), expected + expected // 2).csr
 
     def _tidy(self, block: Any) -> csr_matrix:
         """Convert a block that nothing else refers to."""
@@ -213,10 +220,6 @@ def _is_dask(matrix: Any) -> bool:
 
 def _values(matrix: Any) -> Any:
     return matrix.group["data"] if isinstance(matrix, CSRDataset | CSCDataset) else matrix
-
-
-def _stack(blocks: list[csr_matrix]) -> csr_matrix:
-    return blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, format="csr")
 
 
 def _compress(dense: np.ndarray) -> csr_matrix:

@@ -49,19 +49,22 @@ def row_view(matrix: csr_matrix, rows: slice) -> csr_matrix:
 
 
 def stack(blocks: Iterator["SparseMatrix"], capacity: int) -> "SparseMatrix":
-    """Join runs of rows as they come, given a bound on their entries, so that they are never all held twice."""
+    """Join runs of rows as they come, so that they are never all held twice. ``capacity`` is a guess at the entries."""
     first, second = next(blocks), next(blocks, None)
     if second is None:
         return first
-    index_type = np.int32 if capacity < 2**31 else np.int64
-    values, columns, lengths, n = np.empty(capacity, np.float32), np.empty(capacity, index_type), [np.zeros(1, int)], 0
+    values, columns = np.empty(capacity, np.float32), np.empty(capacity, np.int32)
+    lengths, n = [np.zeros(1, np.int64)], 0
     for block in chain([first, second], blocks):
         start, n = n, n + len(block.values)
+        if n > len(values):
+            values, columns = (np.concatenate([x[:start], np.empty(2 * n - start, x.dtype)]) for x in (values, columns))
         values[start:n], columns[start:n] = block.values, block.columns
         lengths.append(block.row_lengths())
     # Pages that were never written take no memory.
-    offsets = np.concatenate(lengths).cumsum(dtype=index_type)
-    return SparseMatrix(_csr(values[:n], columns[:n], offsets, first.shape[1]), first.device)
+    index_type = np.int32 if n < 2**31 else np.int64
+    arrays = values[:n], columns[:n].astype(index_type, copy=False), np.concatenate(lengths).cumsum(dtype=index_type)
+    return SparseMatrix(_csr(*arrays, first.shape[1]), first.device)
 
 
 class SparseMatrix:
@@ -72,6 +75,11 @@ class SparseMatrix:
         self.shape: tuple[int, int] = matrix.shape
         self.values: Entries = matrix.data
         self.columns: Entries = matrix.indices
+
+    @property
+    def csr(self) -> csr_matrix:
+        """The matrix of a host, for SciPy."""
+        return self._matrix
 
     @cached_property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,7 +14,7 @@ RESIDENT_VALUES = 2**24
 # Values read at a time while checking, converting or estimating.
 BLOCK_VALUES = 2**22
 # The non-zero values, at 8 bytes each, in a chunk of a pass over the cells, and by default in the sample of a fit.
-CHUNK_VALUES = 2**24
+CHUNK_VALUES = 2**23
 SAMPLE_VALUES = 75_000_000
 SAMPLE_CELLS = 20_000
 # A fit takes this much memory for each value of its sample: the counts, the normalised values and their transpose.
