@@ -182,7 +182,7 @@ def study(rows=slice(None), **obs):
     return mdata
 
 
-@pytest.mark.parametrize(("key", "options"), [("scmcs", {"max_epochs": 2})])
+@pytest.mark.parametrize(("key", "options"), [("scmcs", {"max_epochs": 2}), ("scmnmf", {"n_factors": 6})])
 def test_a_failed_sample_is_named_and_recorded(key, options):
     mdata = study(lane=np.where(EVERY_THIRD, "bad", "good"))
     with pytest.warns(UserWarning, match=r"In 'bad' of obs\['lane'\], 'adt' does not follow"):

@@ -35,3 +35,11 @@ def test_a_call_shows_one_bar_and_one_line(mdata, method, monkeypatch, capsys):
 def test_a_quiet_call_prints_nothing(mdata, fit, capsys):
     fit(mdata)
     assert tuple(capsys.readouterr()) == ("", "")
+
+
+def test_the_line_for_new_cells_describes_them_and_not_the_reference(mdata, fit, method, capsys):
+    model = fit(mdata, exclude_features="gene_1")
+    getattr(mf.tl, method)(mdata["rna"].copy(), model=model)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("120 cells (rna coverage 100%): ")
+    assert line.endswith(f"of the reference, in obs[{method!r}].")

@@ -89,7 +89,7 @@ class _Groups:
         """Allow all pairs again, or all that touch."""
         self.must_touch = must_touch
         self.table = np.zeros(self.edges.shape)
-        for group in np.flatnonzero(self.is_alive):
+        for group in np.flatnonzero(self.is_alive).tolist():
             self.table[group] = self._affinities(group)
         self.partners = self.table.argmax(1)
 

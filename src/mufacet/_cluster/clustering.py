@@ -184,7 +184,8 @@ def _grow(view: Tensor, plain: Tensor, n_clusters: int, seed: int) -> tuple[Tree
     """Grow a few trees, and give the one with the median number of real clusters, with each cell's leaf."""
     neighbors = neighbor_graph(view, max(1, min(constants.N_NEIGHBORS, len(view) // 4)), seed)[0].numpy(force=True)
     n_leaves = max(int(constants.LEAVES_PER_ROOT * len(view) ** 0.5), MIN_LEAVES, 2 * n_clusters)
-    rng, grown = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    grown: list[tuple[Tree, np.ndarray]] = []
     while len(grown) < N_TREES:
         leaves = _leaves(view, min(n_leaves, len(view)), int(rng.integers(2**31)))
         tree, order = agglomerate(view.numpy(force=True), plain.numpy(force=True), leaves, neighbors)

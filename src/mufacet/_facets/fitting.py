@@ -16,7 +16,7 @@ from mufacet._facets.report import evidence_table
 from mufacet._facets.sample import N_ITER, Sample, combined, level_means, n_levels
 from mufacet._facets.search import Search
 from mufacet._linalg.kmeans import kmeans
-from mufacet._runtime.devices import matmul_precision, row_blocks
+from mufacet._runtime.devices import computing, row_blocks
 
 MAX_DIMENSIONS = 50
 MAX_STRATA = 32
@@ -56,7 +56,7 @@ class Facets:
 
 
 @torch.no_grad()
-@matmul_precision("highest")
+@computing()
 def find_facets(points: Tensor, given: list[Tensor], batches: Tensor, depths: Tensor, options: FacetOptions) -> Facets:
     """Find the facets of cells that are in random order, on the host; only the heads run on the device.
 

@@ -48,6 +48,12 @@ def row_view(matrix: csr_matrix, rows: slice) -> csr_matrix:
     return _csr(matrix.data[entries], matrix.indices[entries], offsets - offsets[0], matrix.shape[1])
 
 
+def _grown(array: np.ndarray, size: int) -> np.ndarray:
+    grown = np.empty(size, array.dtype)
+    grown[: len(array)] = array
+    return grown
+
+
 def stack(blocks: Iterator["SparseMatrix"], capacity: int) -> "SparseMatrix":
     """Join runs of rows as they come, so that they are never all held twice. ``capacity`` is a guess at the entries."""
     first, second = next(blocks), next(blocks, None)
@@ -58,7 +64,7 @@ def stack(blocks: Iterator["SparseMatrix"], capacity: int) -> "SparseMatrix":
     for block in chain([first, second], blocks):
         start, n = n, n + len(block.values)
         if n > len(values):
-            values, columns = (np.concatenate([x[:start], np.empty(2 * n - start, x.dtype)]) for x in (values, columns))
+            values, columns = _grown(values[:start], 2 * n), _grown(columns[:start], 2 * n)
         values[start:n], columns[start:n] = block.values, block.columns
         lengths.append(block.row_lengths())
     # Pages that were never written take no memory.

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
+from logging import LogRecord
 from typing import TypeVar
 
 from tqdm.auto import tqdm
+
+from mufacet._runtime.log import logger
 
 # The steps of a fit, and the part of the bar that each takes.
 STEPS = {
@@ -28,12 +31,20 @@ def progress(title: str, is_shown: bool) -> Iterator[None]:
         yield
         return
     with tqdm(desc=title, total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}", miniters=0) as bar:
+
+        def make_room(_: LogRecord) -> bool:
+            # Otherwise a warning continues the bar's line.
+            bar.clear()
+            return True
+
         token = _bar.set(bar)
+        logger.addFilter(make_room)
         try:
             yield
             bar.set_postfix_str("", refresh=False)
             bar.update(bar.total - bar.n)
         finally:
+            logger.removeFilter(make_room)
             _bar.reset(token)
 
 

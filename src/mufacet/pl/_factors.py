@@ -61,7 +61,7 @@ def factors(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=0)
-    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5, progress_bar=False)
     >>> usage, variance = mf.pl.factors(mdata, groupby="cell_type", show=False)
     >>> usage.images[0].get_array().shape
     (5, 4)

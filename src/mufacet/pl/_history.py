@@ -42,7 +42,7 @@ def history(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_peaks=0)
-    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5, progress_bar=False)
     >>> axes = mf.pl.history(mdata, key="scmnmf", show=False)
     """
     table = stored(data, key, "history")

@@ -62,7 +62,7 @@ def loadings(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=0)
-    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5, progress_bar=False)
     >>> [ax.get_title() for ax in mf.pl.loadings(mdata, factors=1, show=False)]
     ['Factor 1, rna', 'Factor 1, adt']
     """

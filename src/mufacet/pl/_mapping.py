@@ -59,7 +59,8 @@ def mapping(
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(300, n_genes=100, n_peaks=0)
     >>> reference, query = mdata[:200].copy(), mdata[200:].copy()
-    >>> mf.tl.transfer_labels(query, mf.tl.scmnmf(reference, n_clusters=4, n_factors=8), "cell_type")
+    >>> model = mf.tl.scmnmf(reference, n_clusters=4, n_factors=8, progress_bar=False)
+    >>> mf.tl.transfer_labels(query, model, "cell_type")
     >>> [ax.get_title() for ax in mf.pl.mapping(query, show=False)]
     ['Reference', 'Query', 'Confidence']
     """

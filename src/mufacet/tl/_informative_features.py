@@ -57,7 +57,7 @@ def informative_features(
     --------
     >>> import mufacet as mf
     >>> mdata = mf.datasets.simulate(200, n_genes=100, n_peaks=0)
-    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5)
+    >>> model = mf.tl.scmnmf(mdata, n_clusters=4, n_factors=5, progress_bar=False)
     >>> table = mf.tl.informative_features(mdata, by="cluster", n_top=3)
     >>> len(table), sorted(set(table["modality"]))
     (24, ['adt', 'rna'])
