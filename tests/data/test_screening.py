@@ -53,6 +53,17 @@ def test_empty_droplets_go_and_shallow_cells_among_them_stay(rng, types, soup_de
     assert kept[600:].mean() < 0.01
 
 
+def test_droplets_of_a_few_molecules_go_although_some_hold_a_rare_types_gene(rng):
+    profiles = np.hstack([np.tile(rng.lognormal(0, 2, 300), (6, 1)), np.kron(np.eye(6), rng.lognormal(4, 1, 10))])
+    profiles /= profiles.sum(1, keepdims=True)
+    kinds = rng.choice(6, 600, p=[0.6, 0.3, 0.04, 0.02, 0.02, 0.02])
+    cells = drawn(rng, profiles[kinds], 2000 * rng.lognormal(0, 0.4, 600))
+    droplets = drawn(rng, profiles[kinds].mean(0), rng.lognormal(2, 0.7, 12_000))
+    kept = is_kept(study(rna=np.vstack([cells, droplets])))
+    assert kept[:600].all()
+    assert kept[600:].mean() < 0.01
+
+
 @pytest.mark.parametrize("shallow", ["all types", "one type", "one cloud", "a minority of its own type"])
 def test_real_cells_stay_however_many_are_shallow(rng, types, shallow):
     deep, low = {

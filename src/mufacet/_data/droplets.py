@@ -24,8 +24,11 @@ FAR_SHALLOWER = 30
 TOLERANCE = 0.03
 # Empty droplets vary a little, by this share of the cells' variance.
 SOUP_VARIANCE = 0.05
+# The most that a molecule tells of a cell on average, in nats.
+MAX_EVIDENCE = 0.5
 _N_SAMPLED = 2_000
 _N_AXES = 10
+_QUARTILES = np.array([0.25, 0.5, 0.75])
 _CHUNK_CELLS = 20_000
 
 
@@ -76,12 +79,11 @@ def _soup(modality: Modality, rows: np.ndarray) -> np.ndarray:
     is_contained = np.maximum(soup - cells, 0).sum() < TOLERANCE * soup.sum()
     if not is_far and not (is_contained and np.mean(test(_sampled(rows[deep])) > 0) < TOLERANCE):
         return nothing
-    doubtful = np.flatnonzero((depths > 0) & ~deep)
-    evidence = np.concatenate(
-        [test(rows[part]) for part in np.array_split(doubtful, len(doubtful) // _CHUNK_CELLS + 1)]
-    )
-    empty = depths == 0
-    empty[doubtful] = _posterior(evidence, np.log(depths[doubtful]), shallow[doubtful]) > 0.5
+    empty, evidence = depths == 0, np.full(len(rows), -np.inf)
+    doubtful = np.flatnonzero(~empty & ~deep)
+    for part in np.array_split(doubtful, len(doubtful) // _CHUNK_CELLS + 1):
+        evidence[part] = test(rows[part])
+    empty[depths > 0] = _posterior(evidence[~empty], np.log(depths[~empty]), shallow[~empty]) > 0.5
     return empty if np.count_nonzero(empty[doubtful]) > np.count_nonzero(depths) / 2 else nothing
 
 
@@ -114,19 +116,25 @@ class _SoupTest:
         depths = self.modality.depths[rows, None]
         squares = (self.modality.read(rows) @ self.axes - depths * self.expected) ** 2 / depths
         as_soup, as_cell = (self.noise + share * depths * self.variances for share in (SOUP_VARIANCE, 1))
-        return (np.log(as_cell / as_soup) + squares / as_cell - squares / as_soup).sum(axis=1) / 2
+        odds = (np.log(as_cell / as_soup) + squares / as_cell - squares / as_soup).sum(axis=1) / 2
+        # Residuals of a few counts are far from Gaussian: one molecule of a rare gene would pass for a cell.
+        return np.maximum(odds, -MAX_EVIDENCE * depths[:, 0])
 
 
-def _posterior(evidence: np.ndarray, log_depths: np.ndarray, start: np.ndarray) -> np.ndarray:
+def _posterior(evidence: np.ndarray, log_depths: np.ndarray, is_shallow: np.ndarray) -> np.ndarray:
     """Give the chance of being soup, by EM on a mixture in which soup and cells each have their own depths."""
+    order = np.argsort(log_depths)
 
-    def log_density(weights: np.ndarray) -> np.ndarray:
-        mean = np.average(log_depths, weights=weights)
-        variance = np.average((log_depths - mean) ** 2, weights=weights) + 0.1
-        # Student's t with four degrees of freedom, so that a few cells may be as shallow as the soup.
-        return np.log(weights.sum()) - np.log(variance) / 2 - 2.5 * np.log1p((log_depths - mean) ** 2 / variance / 4)
+    def fitted(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        # By quartiles, or the few barcodes that are first put on the wrong side would draw ever more after them.
+        low, middle, high = log_depths[order[np.searchsorted(weights[order].cumsum(), weights.sum() * _QUARTILES)]]
+        variance = ((high - low) / 1.35) ** 2 + 0.1
+        return np.log(weights.sum()) - np.log(variance) / 2, (log_depths - middle) ** 2 / variance
 
-    posterior = start.astype(np.float64)
+    posterior = is_shallow.astype(np.float64)
     for _ in range(20):
-        posterior = expit(evidence + log_density(posterior + 1e-9) - log_density(1 - posterior + 1e-9))
+        (soup, from_soup), (cell, from_cell) = fitted(posterior + 1e-9), fitted(1 - posterior + 1e-9)
+        # Cells follow Student's t with four degrees of freedom, so that a few may be as shallow as the soup. The soup
+        # is Gaussian: with a long tail it would claim deep cells of the commonest type, which it resembles.
+        posterior = expit(evidence + soup - from_soup / 2 - cell + 2.5 * np.log1p(from_cell / 4))
     return posterior
