@@ -20,7 +20,8 @@ _MESSAGES = {
     "types is in one batch only, they may now be one cluster; to check, compare markers between batches.",
     _FINDINGS[Doubt.UNCONFIRMED]: "Batch and cell type cannot be told apart in {levels} of obs[{column!r}]: there are "
     "too few types to compare, and the cells were moved far to meet other batches. If they are of a type that those "
-    "lack, the type is now lost. Then leave {column!r} out, or give such libraries the batch that they were made with.",
+    "lack, the type is now lost. Then leave {column!r} out or, for a sorted library, give it the batch of an "
+    "unsorted one from the same run.",
     _FINDINGS[Doubt.HELD]: "Batch and cell type cannot be told apart in {levels} of obs[{column!r}]: the cells seem to "
     "be of a type that the other batches lack, so they were not moved onto any. A cluster of these cells alone may "
     "still be a batch effect. Check its markers.",

@@ -183,7 +183,9 @@ class Registration:
         widest = (self.breadth.T * self.pairs).amax(1)
         # A match is confirmed by the likeness of two arrangements of types, and a narrow batch has none to show.
         is_narrow, is_unlike = breadth < BREADTH[1] * widest, misfit > breadth / 4
-        limit = torch.where(is_narrow, widest / 3, torch.where(is_unlike, 3 * breadth, torch.inf))
+        limit = torch.where(
+            is_narrow, torch.maximum(widest / 3, breadth), torch.where(is_unlike, 3 * breadth, torch.inf)
+        )
         return travel > limit.clamp_min(FAR)
 
     def _nearest_partner(self, moves: Tensor) -> Tensor:

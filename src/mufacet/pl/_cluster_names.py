@@ -56,4 +56,7 @@ def name_clusters(ax: Axes, points: np.ndarray, codes: np.ndarray, names: pd.Ind
             # A name would hide a compact cluster, so it goes beside it.
             beside = np.median(np.abs(own - center).max(axis=1)) < reach
             written.append(_Name(label(names[code]), center, _OFFSETS[int(beside) :], written.copy(), ax.bbox))
-            ax.add_artist(written[-1]).set_clip_on(False)
+    # Among groups that are mixed, such as batches, one that leads somewhere by chance would look like a cluster.
+    if 2 * len(written) >= np.count_nonzero(sizes):
+        for name in written:
+            ax.add_artist(name).set_clip_on(False)
