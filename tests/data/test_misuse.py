@@ -149,7 +149,7 @@ def test_renamed_barcodes_stop_only_what_needs_them(mdata, fit):
     with pytest.raises(ValueError, match=r"Restore its obs_names.*`reference=`"):
         model.predict(query, labels="label")
     mf.tl.transfer_labels(query, model, "label", reference=rna)
-    assert (query.obs["predicted_label"] == expected["label"]).mean() > 0.9
+    assert (query.obs["predicted_label"].cat.codes == expected["label"].cat.codes).mean() > 0.9
 
 
 def test_a_model_can_be_pickled_and_copied(mdata, fit, method):
@@ -176,7 +176,7 @@ def test_only_mufacets_own_columns_are_replaced(mdata, fit, method):
     mdata.obs["label"], mdata.obs["label_confidence"] = "T cell", 0.9
     before = mdata.obs.copy()
     for key in ("cell_type", "leiden", "label"):
-        with pytest.raises(ValueError, match=rf"would replace obs\['{key}'\]"):
+        with pytest.raises(ValueError, match=rf"would replace (obs|uns)\['{key}'\]"):
             fit(mdata, key_added=key)
     pd.testing.assert_frame_equal(mdata.obs, before)
     model = fit(mdata)

@@ -38,8 +38,8 @@ def test_a_quiet_call_prints_nothing(mdata, fit, capsys):
 
 
 def test_the_line_for_new_cells_describes_them_and_not_the_reference(mdata, fit, method, capsys):
-    model = fit(mdata, exclude_features="gene_1")
-    getattr(mf.tl, method)(mdata["rna"].copy(), model=model)
+    query = mdata["rna"].copy()
+    getattr(mf.tl, method)(query, model=fit(mdata, exclude_features="gene_1"))
     (line,) = capsys.readouterr().out.splitlines()
     assert line.startswith("120 cells (rna coverage 100%): ")
     assert line.endswith(f"of the reference, in obs[{method!r}].")

@@ -283,5 +283,5 @@ def test_work_that_cannot_fit_is_refused_with_its_need(mdata, tmp_path, streamin
     with pytest.raises(MemoryError, match=r"'rna' is stored by column.*as CSR"):
         read_dataset(backed)
     dataset = read_dataset(backed, modalities=["atac"])
-    with pytest.raises(MemoryError, match="Reading 100 cells from disk"):
+    with pytest.raises(MemoryError, match="Working on 100 cells at once"):
         dataset.sample(100, 0)

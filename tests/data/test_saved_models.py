@@ -75,7 +75,10 @@ def test_only_the_training_data_serves_as_the_reference(model, folder, mdata):
 
 def test_a_loaded_model_restores_the_facets_of_its_training_data(model, folder, mdata, fit):
     fit(mdata, model=type(model).load(folder, mdata))
-    assert (mdata.obs["facet_1"] == model.adata.obs["facet_1"]).mean() > 0.9
+    # The labels come from a vote, which may differ at a border.
+    is_same, is_sure = mdata.obs["facet_1"] == model.adata.obs["facet_1"], mdata.obs["facet_1_confidence"] > 0.7
+    assert is_sure.mean() > 0.5
+    assert is_same[is_sure].mean() > 0.95
 
 
 def test_data_and_several_models_can_share_a_folder(model, folder):

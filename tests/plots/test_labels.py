@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import anndata as ad
 import matplotlib.pyplot as plt
 import mudata as md
 import numpy as np
@@ -85,6 +86,16 @@ def test_cluster_numbers_give_way_in_a_small_panel(results, faults):
     mf.pl.clusterings(results, keys="many", ax=ax, show=False).get_legend().remove()
     assert faults(figure) == []
     assert 10 < sum(text.box is not None for text in ax.texts) < 100
+
+
+def test_a_batch_that_leads_in_one_spot_is_not_named_like_a_cluster():
+    points = np.random.default_rng(0).normal(size=(900, 2))
+    batch = np.where(np.hypot(*points.T) < 0.5, "B3", np.resize(["B1", "B2", "B3"], 900))
+    cells = ad.AnnData(obs=pd.DataFrame({"batch": batch}, np.arange(900).astype(str)), obsm={"X_umap": points})
+    cells.obs["half"] = np.where(points[:, 0] > 0, "R", "L")
+    for key, n_names in (("batch", 0), ("half", 2)):
+        ax = mf.pl.clusterings(cells, keys=key, basis="X_umap", show=False)
+        assert sum(hasattr(text, "box") for text in ax.texts) == n_names
 
 
 @pytest.mark.parametrize(

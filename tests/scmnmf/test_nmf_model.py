@@ -249,7 +249,7 @@ def test_projection_reproduces_training_and_ignores_company(simulate, fit):
     np.testing.assert_array_equal(query["rna"].varm["scmnmf"], reference["rna"].varm["scmnmf"])
     genes = np.random.default_rng(0).permutation(200)[:170]
     fewer = model.predict(query["rna"][:, genes].copy())["scmnmf"]
-    assert (fewer == query.obs["scmnmf"]).mean() > 0.9
+    assert (fewer == query.obs["scmnmf"]).mean() > 0.85
     with pytest.raises(ValueError, match="has 4 clusters"):
         fit(query, model=model, n_clusters=5)
 

@@ -77,9 +77,10 @@ def clustering_fields(column: str) -> list[Field]:
 
 
 def model_fields(data: Data, key: str) -> list[Field]:
-    """List all that either model of 0.1 could write under a key."""
+    """List all that either model can write under a key."""
     loadings = [Field("varm", key, holder) for holder in modalities_of(data)] or [Field("varm", key)]
-    return [*clustering_fields(key), Field("obsm", _keys.membership(key)), *loadings]
+    tables = [Field("obsm", name) for name in (_keys.membership(key), _keys.modality_weights(key))]
+    return [*clustering_fields(key), Field("obs", _keys.leaf(key)), *tables, *loadings]
 
 
 def stored_record(entry: object) -> Record | None:
