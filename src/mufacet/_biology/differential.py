@@ -138,10 +138,11 @@ def report(comparisons: pd.DataFrame, samples: Samples, min_cells: int) -> None:
         # Only the labels that differ between comparisons are needed to name one.
         telling = [key for key in ("group", "modality", "condition") if key in comparisons]
         telling = [key for key in telling if comparisons[key].nunique() > 1]
-        if "modality" in telling and untested["modality"].nunique() == comparisons["modality"].nunique():
-            others = [key for key in telling if key != "modality"]
-            if len(untested) == len(untested.drop_duplicates(others)) * comparisons["modality"].nunique():
-                telling = others
+        others = [key for key in telling if key != "modality"]
+        n_modalities = comparisons["modality"].nunique() if "modality" in telling else 1
+        # What is untested in every modality is named once.
+        if others and len(untested) == len(untested.drop_duplicates(others)) * n_modalities:
+            telling = others
         names = untested[telling].agg(", ".join, axis=1).unique()
         logger.warning("Not testing %s: a test needs %s.", listing(names), need)
     unpaired = comparisons[comparisons["design"] == "unpaired"]

@@ -58,11 +58,12 @@ def summary_line(data: Data, key: str) -> str:
     result, n_cells = data.uns[key], int(data.obs[key].notna().sum())
     params, aside = result["params"], result["set_aside"]
     origin = "of the reference" if params["mapped"] else "as asked" if "n_clusters" in params else "found in the data"
-    shares = ", ".join(f"{name} {share:.0%}" for name, share in result["modality_weights"].items())
     if params["mapped"]:
         # The weights and the features set aside are the reference's, and say nothing of these cells.
         shares = ", ".join(f"{name} coverage {share:.0%}" for name, share in result["coverage"].items() if share)
         aside = {"n_barcodes": aside["n_barcodes"]}
+    else:
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in result["modality_weights"].items())
     factors = f"{len(result['variance_explained'])} factors and " if "variance_explained" in result else ""
     counts = {"barcode": aside["n_barcodes"], "feature": len(aside.get("features", ()))}
     left_out = " and ".join(f"{number:,} {what}{'s' * (number > 1)}" for what, number in counts.items() if number)
