@@ -36,7 +36,7 @@ def test_dispersion_is_pearsons_statistic_and_selects_planted_genes():
 def test_leading_components_match_a_dense_svd():
     counts, reduction = simulated().counts["rna"], PCA()
     scores = reduction.fit_transform(counts, 0).numpy()
-    dense = reduction.normalizer.transform(counts).dense().numpy().astype(np.float64)
+    dense = reduction.normalizer.transform(counts).stored().dense().numpy().astype(np.float64)
     left, singular, _ = np.linalg.svd(dense - dense.mean(0), full_matrices=False)
     np.testing.assert_allclose(reduction.variances[:3], singular[:3] ** 2 / len(dense), rtol=1e-3)
     np.testing.assert_allclose(np.abs(scores[:, :3].T @ left[:, :3]).diagonal() / len(dense) ** 0.5, 1, atol=1e-3)

@@ -50,7 +50,7 @@ def test_small_blocks_give_the_same_components(three_threads, monkeypatch, name)
     mdata[name].var["highly_variable"] = np.arange(mdata[name].n_vars) % 4 > 0
     counts = read_dataset(mdata).sample(200, 0).counts[name]
     before, whole = counts.matrix.copy(), PCA().fit_transform(counts, 0)
-    monkeypatch.setattr("mufacet._linalg.sparse.BLOCK_ENTRIES", 500)
+    monkeypatch.setattr("mufacet._linalg.csr.BLOCK_ENTRIES", 500)
     with computing():
         pca = PCA()
         for scores in (pca.fit_transform(counts, 0), pca.transform(counts)):

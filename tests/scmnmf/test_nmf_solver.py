@@ -217,9 +217,9 @@ def test_variance_explained_adds_up_to_r_squared(problem):
 def test_held_out_entries_are_a_fifth_and_the_rest_are_kept(problem):
     case = problem(2, gaps=True, batches=True)
     identity = torch.eye(37, dtype=torch.float64)
-    kept, held = hold_out(case.target, np.random.default_rng(0))
+    kept, held, order = hold_out(case.target, np.random.default_rng(0))
     parts = [part.project(identity).T.numpy() for part in (kept, held)]
-    np.testing.assert_allclose(sum(parts), case.dense, atol=1e-12)
+    np.testing.assert_allclose(sum(parts), case.dense[:, order], atol=1e-12)
     assert not (parts[0] * parts[1]).any()
     assert held.n_measured.sum() / case.mask.sum() == pytest.approx(0.2, abs=0.03)
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from scipy.sparse import csr_matrix
 
-from mufacet._linalg.sparse import SparseMatrix, entry_blocks, place, row_view
+from mufacet._linalg.csr import entry_blocks, row_view
+from mufacet._linalg.sparse import SparseMatrix, place
 from mufacet._runtime.threads import Piece, parallel_map
 
 Kind = Literal["rna", "atac", "adt", "other"]

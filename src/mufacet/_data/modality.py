@@ -1,5 +1,6 @@
 """One modality of a data set, held in memory or read from disk on demand."""
 
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,9 +9,9 @@ from scipy.sparse import csr_matrix
 
 from mufacet._data.scan import Scan, drop_nan
 from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
-from mufacet._linalg.sparse import row_view
+from mufacet._linalg.csr import entry_blocks, row_view, take_rows
 from mufacet._runtime import limits
-from mufacet._runtime.threads import read_ahead
+from mufacet._runtime.threads import one_thread_an_operation, parallel_each, read_ahead
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Modality:
         if not isinstance(self.values, RowReader):
             if rows is not None and len(rows) and (np.diff(rows) == 1).all():
                 return row_view(self.values, slice(rows[0], rows[-1] + 1))
-            return self.values if rows is None else self.values[rows]
+            return self.values if rows is None else take_rows(self.values, rows)
         block = self.values.read(np.arange(len(self.panel)) if rows is None else rows)
         if self.has_nan:
             drop_nan(block)
@@ -103,16 +104,18 @@ def storage_order(readers: list[RowReader]) -> np.ndarray:
     return np.lexsort([np.where(position >= 0, position, np.inf) for position in positions])
 
 
+@one_thread_an_operation()
 def scan_values(reader: RowReader, scan: Scan, *, stream: bool) -> csr_matrix | RowReader:
     """Pass all values through ``scan``, and give them as a copy in memory or, when streaming, as their reader."""
     if not stream:
         cells = np.arange(reader.n_rows)
         matrix = reader.read(cells)
-        scan.add(cells, matrix)
+        parallel_each(lambda run: scan.add(cells[run], row_view(matrix, run)), entry_blocks(matrix.indptr))
+        if scan.has_nan:
+            drop_nan(matrix)
         return matrix
     order = storage_order([reader])
     order = order[reader.position(order) >= 0]
     blocks = np.split(order, np.flatnonzero(np.diff(reader.position(order) // reader.block_rows)) + 1)
-    for cells, block in zip(blocks, read_ahead(reader.read, blocks), strict=True):
-        scan.add(cells, block)
+    deque(read_ahead(lambda cells: scan.add(cells, reader.read(cells)), blocks), maxlen=0)
     return reader

@@ -1,16 +1,16 @@
 """One bounded pass over a modality: checking its values, and finding what was measured in which cells."""
 
 from dataclasses import dataclass
+from threading import Lock
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
 from mufacet._io.matrices import entry_rows
+from mufacet._linalg.csr import count_by_group
 
 # Roughly this many cells estimate how often each gene or peak is detected.
 _DETECTION_CELLS = 2_000
-# Tallying takes an index for each value, so it goes by this many cells.
-_TALLIED_CELLS = 512
 
 
 @dataclass
@@ -37,15 +37,17 @@ class Scan:
         self.depths = np.zeros(len(self.batch), np.float32)
         self._checksum_weights = 1 + np.random.default_rng(0).random(self.n_features, np.float32)
         self._with_values = np.zeros(len(self.batch), dtype=bool)
-        self._detected = np.zeros(self.n_features)
+        self._detected = np.zeros(self.n_features, np.int32)
         self.detected_by_batch = np.zeros((self.n_batches if self.by_batch else 0, self.n_features), np.int32)
         self._nan_by_batch = csr_matrix((self.n_batches, self.n_features))
+        self._lock = Lock()
 
     def add(self, cells: np.ndarray, block: csr_matrix) -> None:
-        """Check and tally the rows of some cells, removing NaN from ``block``."""
+        """Check and tally the rows of some cells, leaving out NaN. Several threads may do so at once."""
         self._with_values[cells] = np.diff(block.indptr) > 0
         if block.nnz and np.isnan(block.data.max()):
-            self._add_nan(cells, block)
+            with self._lock:
+                self._add_nan(cells, block := block.copy())
         if block.nnz and block.data.min() < 0:
             raise ValueError(f"{self.where} has negative values. Pass raw counts, or name their matrix with `layer=`.")
         if block.nnz and np.isinf(block.data.max()):
@@ -53,13 +55,12 @@ class Scan:
         self.has_counts[cells] = np.diff(block.indptr) > 0
         self.checksums[cells] = block @ self._checksum_weights
         self.depths[cells] = block @ np.ones(self.n_features, np.float32)
-        for start in range(0, len(cells) if self.by_batch else 0, _TALLIED_CELLS):
-            bounds = block.indptr[start : start + _TALLIED_CELLS + 1]
-            slots = np.repeat(self.batch[cells[start : start + _TALLIED_CELLS]] * self.n_features, np.diff(bounds))
-            np.add.at(self.detected_by_batch.ravel(), slots + block.indices[bounds[0] : bounds[-1]], np.int32(1))
-        if not self.is_adt:
-            some = block[cells % max(1, len(self.batch) // _DETECTION_CELLS) == 0]
-            self._detected += np.bincount(some.indices, minlength=self.n_features)
+        with self._lock:
+            if self.by_batch:
+                count_by_group(block.indices, block.indptr, self.batch[cells], self.detected_by_batch)
+            if not self.is_adt:
+                is_drawn = cells % max(1, len(self.batch) // _DETECTION_CELLS) == 0
+                count_by_group(block.indices, block.indptr, np.where(is_drawn, 0, -1), self._detected[None])
 
     def detection(self) -> np.ndarray:
         """Give the share of cells in which each feature is detected; for antibodies, in the batches that have it."""

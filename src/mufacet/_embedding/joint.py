@@ -23,7 +23,7 @@ from mufacet._embedding.filling import choose_donors, fill
 from mufacet._embedding.pca import PCA
 from mufacet._embedding.sample_quality import SampleQuality
 from mufacet._fitted import Fitted
-from mufacet._linalg.sparse import SparseMatrix
+from mufacet._linalg.scaled_pattern import Normalized
 
 SMALL_PANEL = 12
 # The test of signal misses weak components where features differ in noise, so every component keeps some weight.
@@ -101,7 +101,7 @@ class JointSpace(Fitted):
         """Give the cells' positions; each depends on that cell and its covariates alone."""
         return self.place(self.scores(cells), cells).points
 
-    def fit_scores(self, cells: Chunk, seed: int, normalized: dict[str, SparseMatrix] | None = None) -> list[Tensor]:
+    def fit_scores(self, cells: Chunk, seed: int, normalized: dict[str, Normalized] | None = None) -> list[Tensor]:
         """Learn the components. ``normalized`` holds the values of modalities whose normalisers are fitted already."""
         measured, values = self._measured(cells), normalized or {}
         check_donors(self.names, measured)
@@ -110,7 +110,7 @@ class JointSpace(Fitted):
         warn_if_unrelated(self.names, scores, [part.reliability for part in self.pcas.values()], measured)
         return scores
 
-    def scores(self, cells: Chunk, normalized: dict[str, SparseMatrix] | None = None) -> list[Tensor]:
+    def scores(self, cells: Chunk, normalized: dict[str, Normalized] | None = None) -> list[Tensor]:
         """Give each modality's scores (cells by components, of unit variance), which are zero where it is absent."""
         return [
             pca.transform(cells.counts[name], (normalized or {}).get(name))

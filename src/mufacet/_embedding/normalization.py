@@ -1,7 +1,5 @@
 """From counts to sparse values with comparable noise."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch import Tensor
 from mufacet._data.chunk import Counts
 from mufacet._embedding.features import cells_per_feature, max_share, select_features, tally, usable_counts
 from mufacet._fitted import Fitted
+from mufacet._linalg.scaled_pattern import Normalized, ScaledPattern
 from mufacet._linalg.sparse import Entries, SparseMatrix, stack
 
 # Each feature is divided by its standard deviation to this power.
@@ -21,7 +20,7 @@ def panel_shares(counts: Counts, weights: np.ndarray, features: np.ndarray | sli
     return np.where(share > 0, share, 1)
 
 
-def feature_moments(counts: Counts, values: SparseMatrix, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def feature_moments(counts: Counts, values: Normalized, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the mean and mean square of each column of ``values`` over the cells in which it was measured."""
     n_cells = np.maximum(cells_per_feature(counts)[features], 1)
     return values.column_sums() / n_cells, values.column_squares() / n_cells
@@ -45,7 +44,7 @@ class Normalizer(Fitted):
         """Where the work is done."""
         return self.scale.device
 
-    def fit_transform(self, counts: Counts) -> SparseMatrix:
+    def fit_transform(self, counts: Counts) -> Normalized:
         """Learn the features and their scales, and give the normalised values."""
         self.max_share = self._stored(np.array(max_share(counts)))
         sums, n_cells = tally(counts, float(self.max_share), self.device), np.maximum(cells_per_feature(counts), 1)
@@ -53,26 +52,18 @@ class Normalizer(Fitted):
         self.features, self.abundance = self._stored(features), self._stored(sums.totals / n_cells)
         if counts.kind == "adt":
             self.log_abundance = self._stored(sums.logs / n_cells)
-        values = stack(counts.map_blocks(self._stabilizer(counts), self.device), counts.matrix.nnz)
+        values = self._stabilized(counts)
         mean, square = feature_moments(counts, values, features)
         variance = np.maximum(square - mean**2, 0)
         # The floor keeps a feature seen in a few cells from outweighing the rest.
         variance += 0.1 * np.median(variance) + 1e-12
         scale = variance ** (-SCALING_POWER[counts.kind] / 2)
         self.scale, self.energy = self._stored(scale), self._stored(square * scale**2)
-        scaled = self._scaler(counts)
-        values.update(lambda block, rows: scaled(block, counts.panel[rows]))
-        return values
+        return self._scaled(values, counts)
 
-    def transform(self, counts: Counts) -> SparseMatrix:
+    def transform(self, counts: Counts) -> Normalized:
         """Give the normalised values of the selected features."""
-        stabilized, scaled = self._stabilizer(counts), self._scaler(counts)
-
-        def normalized(block: Counts) -> SparseMatrix:
-            values = stabilized(block)
-            return values.with_values(scaled(values, block.panel))
-
-        return stack(counts.map_blocks(normalized, self.device), counts.matrix.nnz)
+        return self._scaled(self._stabilized(counts), counts)
 
     def usable(self, counts: Counts) -> SparseMatrix:
         """Give the counts of all features, less those that are excluded and with dominant genes capped."""
@@ -87,9 +78,11 @@ class Normalizer(Fitted):
         dtype = torch.float32 if array.dtype.kind == "f" else torch.long
         return torch.as_tensor(array, dtype=dtype, device=self.device)
 
-    def _stabilizer(self, counts: Counts) -> Callable[[Counts], SparseMatrix]:
-        """Give the function that selects the features of some of these cells and removes depth, into new values."""
+    def _stabilized(self, counts: Counts) -> Normalized:
+        """Select the features and remove depth, into new values."""
         features, abundance = self.features.numpy(force=True), self.abundance.numpy(force=True)
+        if counts.kind == "atac" and not counts.normalized:
+            return self._open_peaks(counts, features)
         typical_totals = panel_shares(counts, abundance) * float(self.abundance.sum())
         if counts.kind == "adt":
             # The centred log ratio is moved to the level that the cell would have on the whole panel.
@@ -103,27 +96,38 @@ class Normalizer(Fitted):
             kept = matrix if len(features) == matrix.shape[1] else matrix.take_columns(features)
             if counts.normalized:
                 return kept.with_values(kept.values * 1)
-            if counts.kind == "atac":
-                return kept.with_values(kept.of_rows((np.maximum(matrix.row_lengths(), 1) ** -0.5).astype(np.float32)))
             if counts.kind == "adt":
                 size = np.exp(matrix.log1p().row_sums() / n_measured[block.panel] + shifts[block.panel])
             else:
                 size = matrix.row_sums() / typical_totals[block.panel]
             return kept.with_values(kept.values / kept.of_rows(size.astype(np.float32))).log1p()
 
-        return stabilized
+        return stack(counts.map_blocks(stabilized, self.device), counts.matrix.nnz)
 
-    def _scaler(self, counts: Counts) -> Callable[[SparseMatrix, np.ndarray], Entries]:
-        """Give the function that scales the stabilised values of some of these cells, given their panels."""
+    def _open_peaks(self, counts: Counts, features: np.ndarray) -> ScaledPattern:
+        """Give each open peak of a cell the same value, such that all its usable peaks have a length of one."""
+        device = self.device
+        n_open = np.concatenate(list(counts.map_blocks(lambda block: self.usable(block).row_lengths(), device)))
+        blocks = counts.map_blocks(lambda block: block.on(device).pattern().take_columns(features), device)
+        return ScaledPattern.of(stack(blocks, counts.matrix.nnz), np.maximum(n_open, 1) ** -0.5, np.ones(len(features)))
+
+    def _scaled(self, stabilized: Normalized, counts: Counts) -> Normalized:
+        """Scale stabilised values, in place."""
         scale, energy = self.scale.numpy(force=True), self.energy.numpy(force=True)
-        wanted = energy.sum() * panel_shares(counts, energy, self.features.numpy(force=True))
+        wanted = (energy.sum() * panel_shares(counts, energy, self.features.numpy(force=True)))[counts.panel]
 
-        def scaled(stabilized: SparseMatrix, panel: np.ndarray) -> Entries:
-            values = stabilized.values * stabilized.of_columns(scale)
+        def to_equal_length(squares: np.ndarray, rows: slice) -> np.ndarray:
+            # Rows of equal length have equal noise, so that no component is spent on a few shallow cells.
+            return np.sqrt(wanted[rows] / np.where(squares > 0, squares, np.inf)).astype(np.float32)
+
+        def scaled(block: SparseMatrix, rows: slice) -> Entries:
+            values = block.values * block.of_columns(scale)
             if counts.kind in ("rna", "atac"):
-                # Rows of equal length have equal noise, so that no component is spent on a few shallow cells.
-                actual = np.maximum(stabilized.with_values(values**2).row_sums(), 1e-30)
-                values *= stabilized.of_rows(np.sqrt(wanted[panel] / actual).astype(np.float32))
+                values *= block.of_rows(to_equal_length(block.with_values(values**2).row_sums(), rows))
             return values
 
-        return scaled
+        if isinstance(stabilized, ScaledPattern):
+            squares = ScaledPattern.of(stabilized.pattern, np.ones(len(wanted)), scale).row_squares()
+            return ScaledPattern.of(stabilized.pattern, to_equal_length(squares, slice(None)), scale)
+        stabilized.update(scaled)
+        return stabilized

@@ -9,7 +9,7 @@ from mufacet._data.chunk import Counts
 from mufacet._embedding.normalization import Normalizer, feature_moments
 from mufacet._fitted import Fitted
 from mufacet._linalg.neighbors import neighbor_graph
-from mufacet._linalg.sparse import SparseMatrix
+from mufacet._linalg.scaled_pattern import Normalized
 from mufacet._linalg.svd import randomized_svd
 
 N_COMPONENTS = {"rna": 40, "atac": 24, "adt": 40, "other": 24}
@@ -62,7 +62,7 @@ class PCA(Fitted):
         super().__init__("mean", "loadings", "variances", "noise", "reliability")
         self.normalizer = Normalizer()
 
-    def fit_transform(self, counts: Counts, seed: int, values: SparseMatrix | None = None) -> Tensor:
+    def fit_transform(self, counts: Counts, seed: int, values: Normalized | None = None) -> Tensor:
         """Find the components by randomised subspace iteration, and give the scores.
 
         ``values`` is what the normaliser gave, if it has been fitted already.
@@ -123,7 +123,7 @@ class PCA(Fitted):
             self.reliability *= beyond_depth
         return scores
 
-    def transform(self, counts: Counts, values: SparseMatrix | None = None) -> Tensor:
+    def transform(self, counts: Counts, values: Normalized | None = None) -> Tensor:
         """Give the scores, which are zero for cells that lack the modality; ``values`` spares normalising again."""
         features = self.normalizer.features.numpy(force=True)
         centered = _Centered(values or self.normalizer.transform(counts), counts, features, self.mean)
@@ -164,7 +164,7 @@ def _share_following_depth(scores: Tensor, counts: Counts) -> Tensor:
 class _Centered:
     """A sparse matrix less the feature means, with zeros where nothing was measured; never made dense."""
 
-    def __init__(self, values: SparseMatrix, counts: Counts, features: np.ndarray, mean: Tensor) -> None:
+    def __init__(self, values: Normalized, counts: Counts, features: np.ndarray, mean: Tensor) -> None:
         self.matrix = values
         self.panels = torch.as_tensor(counts.panels[:, features], device=mean.device)
         self.means = self.panels * mean

@@ -12,8 +12,10 @@ from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
+from mufacet._linalg.csr import row_runs
 from mufacet._linalg.sparse import place, stack
 from mufacet._runtime import limits
+from mufacet._runtime.threads import parallel_map
 
 X, RAW = ".X", ".raw"
 BYTES_PER_VALUE = 8
@@ -62,6 +64,11 @@ class RowReader:
     def n_rows(self) -> int:
         """The number of rows."""
         return self.fetch().shape[0] if self.stored_rows is None else len(self.stored_rows)
+
+    @property
+    def n_columns(self) -> int:
+        """The number of columns that a read gives."""
+        return len(self.columns) if self.pooling is None else self.pooling.shape[1]
 
     @property
     def in_memory(self) -> bool:
@@ -134,20 +141,18 @@ class RowReader:
         positions = positions[present]
         matrix = self.fetch()
         if not len(positions):
-            width = len(self.columns) if self.pooling is None else self.pooling.shape[1]
-            return csr_matrix((len(rows), width), dtype=np.float32)
+            return csr_matrix((len(rows), self.n_columns), dtype=np.float32)
         if isinstance(matrix, CSCDataset):
             matrix = matrix.to_memory()
-        if sparse.issparse(matrix):
-            result = self._tidy((matrix if matrix.format in ("csr", "csc") else matrix.tocsr())[positions])
+        if sparse.issparse(matrix) and matrix.format != "csr":
+            result = self._tidy((matrix if matrix.format == "csc" else matrix.tocsr())[positions])
         elif _in_memory(matrix):
-            starts = range(0, len(positions), self.block_rows)
-            result = self._stack(
-                (matrix[positions[start : start + self.block_rows]] for start in starts), len(positions)
-            )
+            starts = range(self.block_rows, len(positions), self.block_rows)
+            runs = row_runs(matrix, positions) if sparse.issparse(matrix) else np.split(positions, starts)
+            result = self._stack(parallel_map(lambda run: self._tidy(matrix[run]), runs), len(positions))
         else:
             ascending, inverse = np.unique(positions, return_inverse=True)
-            result = self._stack(self._blocks(matrix, ascending), len(ascending))
+            result = self._stack(map(self._tidy, self._blocks(matrix, ascending)), len(ascending))
             if not np.array_equal(ascending, positions):
                 result = result[inverse]
         return result if present.all() else spread_rows(result, present)
@@ -167,9 +172,9 @@ class RowReader:
             block = matrix[start:stop].compute() if _is_dask(matrix) else matrix[start:stop]
             yield block if len(rows) == stop - start else block[rows - start]
 
-    def _stack(self, blocks: Iterator[Any], n_rows: int) -> csr_matrix:
+    def _stack(self, blocks: Iterator[csr_matrix], n_rows: int) -> csr_matrix:
         expected = self.n_nonzero * n_rows // self.n_rows
-        return stack((place(self._tidy(block)) for block in blocks), expected + expected // 2).csr
+        return stack(map(place, blocks), expected + expected // 2).csr
 
     def _tidy(self, block: Any) -> csr_matrix:
         """Convert a block that nothing else refers to."""

@@ -5,26 +5,25 @@ host SciPy and numba are several times faster than torch, and on a GPU the entri
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, reduce
-from itertools import chain, pairwise
+from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
-from numba import njit
 from scipy.sparse import coo_matrix, csr_matrix
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from mufacet._linalg import csr
+from mufacet._linalg.csr import entry_blocks, row_view, wrap
 from mufacet._runtime.devices import HOST, sum_by
-from mufacet._runtime.threads import Piece, parallel_map
+from mufacet._runtime.threads import Piece, parallel_each, parallel_map
 
 # One number for each stored entry: a NumPy array or a tensor, for arithmetic with others from the same matrix.
 Entries = Any
 # A GPU gives each bag to one thread, so long rows are summed in pieces of at most this many entries.
 PIECE = 128
-# The host works on blocks of rows with about this many entries: they stay in the cache, and their memory is used again.
-BLOCK_ENTRIES = 2**19
 
 
 def place(matrix: csr_matrix, device: torch.device = HOST) -> "SparseMatrix":
@@ -34,43 +33,13 @@ def place(matrix: csr_matrix, device: torch.device = HOST) -> "SparseMatrix":
     return TensorMatrix(*on_host.tensors, matrix.shape[1]) if device.type == "cuda" else on_host
 
 
-def entry_blocks(offsets: np.ndarray, n_blocks: int = 1) -> list[slice]:
-    """Split rows into runs with about as many entries as ``n_blocks`` blocks."""
-    size = n_blocks * BLOCK_ENTRIES
-    bounds = np.unique([0, *np.searchsorted(offsets, np.arange(size, offsets[-1], size)), len(offsets) - 1]).tolist()
-    return [slice(start, stop) for start, stop in pairwise(bounds)] or [slice(0, 0)]
-
-
-def row_view(matrix: csr_matrix, rows: slice) -> csr_matrix:
-    """Give a run of rows that shares the matrix's entries."""
-    offsets = matrix.indptr[rows.start : rows.stop + 1]
-    entries = slice(offsets[0], offsets[-1])
-    return _csr(matrix.data[entries], matrix.indices[entries], offsets - offsets[0], matrix.shape[1])
-
-
-def _grown(array: np.ndarray, size: int) -> np.ndarray:
-    grown = np.empty(size, array.dtype)
-    grown[: len(array)] = array
-    return grown
-
-
 def stack(blocks: Iterator["SparseMatrix"], capacity: int) -> "SparseMatrix":
-    """Join runs of rows as they come, so that they are never all held twice. ``capacity`` is a guess at the entries."""
+    """Join runs of rows as they come. ``capacity`` is a guess at the entries."""
     first, second = next(blocks), next(blocks, None)
     if second is None:
         return first
-    values, columns = np.empty(capacity, np.float32), np.empty(capacity, np.int32)
-    lengths, n = [np.zeros(1, np.int64)], 0
-    for block in chain([first, second], blocks):
-        start, n = n, n + len(block.values)
-        if n > len(values):
-            values, columns = _grown(values[:start], 2 * n), _grown(columns[:start], 2 * n)
-        values[start:n], columns[start:n] = block.values, block.columns
-        lengths.append(block.row_lengths())
-    # Pages that were never written take no memory.
-    index_type = np.int32 if n < 2**31 else np.int64
-    arrays = values[:n], columns[:n].astype(index_type, copy=False), np.concatenate(lengths).cumsum(dtype=index_type)
-    return SparseMatrix(_csr(*arrays, first.shape[1]), first.device)
+    others = (block.csr for block in chain([second], blocks))
+    return SparseMatrix(csr.join_rows(first.csr, others, capacity), first.device)
 
 
 class SparseMatrix:
@@ -94,15 +63,21 @@ class SparseMatrix:
         columns = torch.as_tensor(self.columns, dtype=offsets.dtype, device=self.device)
         return offsets, columns, torch.as_tensor(self.values, device=self.device)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values, and so of products."""
+        return self.tensors[2].dtype
+
     @cached_property
     def T(self) -> Self:
         """The transpose, stored by rows too."""
-        return type(self)(self._matrix.T.tocsr(), self.device)
+        return type(self)(csr.transposed(self._matrix), self.device)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         if not len(self.values) or 0 in dense.shape:
             return dense.new_zeros((self.shape[0], dense.shape[1]))
-        return self._times(dense.contiguous())
+        # A single column counts as contiguous with any stride, and then misses the quick kernel.
+        return self._times(dense.contiguous().view(-1).view(dense.shape))
 
     def _times(self, dense: Tensor) -> Tensor:
         if self.device.type != "cpu" or len(self._parts) == 1:
@@ -132,7 +107,7 @@ class SparseMatrix:
 
     def column_lengths(self) -> np.ndarray:
         """Count each column's entries."""
-        return reduce(np.add, self._over_blocks(lambda block: _column_counts(block.indices, block.shape[1])))
+        return reduce(np.add, self._over_blocks(csr.column_counts))
 
     def row_sums(self) -> np.ndarray:
         """Sum each row."""
@@ -142,13 +117,11 @@ class SparseMatrix:
 
     def column_sums(self) -> np.ndarray:
         """Sum each column in float64."""
-        return reduce(np.add, self._over_blocks(lambda block: _column_sums(block.indices, block.data, block.shape[1])))
+        return reduce(np.add, self._over_blocks(csr.column_sums))
 
     def column_squares(self) -> np.ndarray:
         """Sum each column's squares in float64."""
-        return reduce(
-            np.add, self._over_blocks(lambda block: _column_sums(block.indices, block.data**2, block.shape[1]))
-        )
+        return reduce(np.add, self._over_blocks(partial(csr.column_sums, squared=True)))
 
     def sum_of_squares(self) -> float:
         """Sum the entries' squares in float64."""
@@ -165,7 +138,16 @@ class SparseMatrix:
     def with_values(self, values: Entries) -> Self:
         """Put new values, as float32, on the same pattern of entries."""
         arrays = values.astype(np.float32, copy=False), self.columns, self._matrix.indptr
-        return type(self)(_csr(*arrays, self.shape[1]), self.device)
+        return type(self)(wrap(*arrays, self.shape[1]), self.device)
+
+    def stored(self) -> Self:
+        """Give the matrix with a value for each entry, as this one has."""
+        return self
+
+    def pattern(self) -> Self:
+        """Give a one for each entry. The ones are booleans, which take little room and which a product skips."""
+        ones = np.ones(len(self.values), bool)
+        return type(self)(wrap(ones, self.columns, self._matrix.indptr, self.shape[1]), self.device)
 
     def update(self, new_values: Callable[[Self, slice], Entries]) -> None:
         """Replace the values in place, given a function of a run of rows and their positions. No one may share them."""
@@ -174,8 +156,7 @@ class SparseMatrix:
             block = type(self)(row_view(self._matrix, rows), self.device)
             block.values[:] = new_values(block, rows)
 
-        for _ in parallel_map(replace, entry_blocks(self._matrix.indptr)):
-            pass
+        parallel_each(replace, entry_blocks(self._matrix.indptr))
 
     def scaled_in_place(self, factor: float) -> Self:
         """Multiply by a number, keeping the transpose if it has been made. This matrix must not be used again."""
@@ -199,8 +180,8 @@ class SparseMatrix:
         places[columns] = np.arange(len(columns))
 
         def taken(block: csr_matrix) -> SparseMatrix:
-            arrays = _renumbered(block.data, block.indices, block.indptr, places)
-            return SparseMatrix(_csr(*arrays, len(columns)), self.device)
+            arrays = csr.renumbered(block.data, block.indices, block.indptr, places)
+            return SparseMatrix(wrap(*arrays, len(columns)), self.device)
 
         return cast(Self, stack(self._over_blocks(taken), len(self.values)))
 
@@ -208,7 +189,16 @@ class SparseMatrix:
         """Drop the entries that are not ``kept``."""
         entries = np.flatnonzero(kept)
         offsets = np.searchsorted(entries, self._matrix.indptr).astype(self._matrix.indptr.dtype)
-        return type(self)(_csr(self.values[entries], self.columns[entries], offsets, self.shape[1]), self.device)
+        return type(self)(wrap(self.values[entries], self.columns[entries], offsets, self.shape[1]), self.device)
+
+    def masked(self, mask: np.ndarray, groups: np.ndarray) -> Self:
+        """Keep in each row the columns that its group's row of ``mask`` marks."""
+
+        def kept(rows: slice) -> SparseMatrix:
+            block = SparseMatrix(row_view(self._matrix, rows), self.device)
+            return block.where(mask.ravel().take(block.of_rows(groups[rows] * self.shape[1]) + block.columns))
+
+        return cast(Self, stack(parallel_map(kept, entry_blocks(self._matrix.indptr)), len(self.values)))
 
     def moved(self, rows: Entries, columns: Entries, shape: tuple[int, int]) -> Self:
         """Move each entry to a place of its own. Entries that come to share a row keep their order."""
@@ -272,6 +262,9 @@ class TensorMatrix(SparseMatrix):
     def with_values(self, values: Entries) -> Self:
         return type(self)(self.offsets, self.columns, values.float(), self.shape[1])
 
+    def pattern(self) -> Self:
+        return type(self)(self.offsets, self.columns, torch.ones_like(self.values, dtype=torch.bool), self.shape[1])
+
     def log1p(self) -> Self:
         return self.with_values(self.values.log1p())
 
@@ -293,6 +286,9 @@ class TensorMatrix(SparseMatrix):
         entries = kept.nonzero().ravel()
         return self._gathered(torch.searchsorted(entries, self.offsets.long()), entries, self.columns, self.shape[1])
 
+    def masked(self, mask: np.ndarray, groups: np.ndarray) -> Self:
+        return self.where(torch.as_tensor(mask, device=self.device)[self.of_rows(groups), self.columns])
+
     def moved(self, rows: Entries, columns: Entries, shape: tuple[int, int]) -> Self:
         rows, entries = rows.sort(stable=True)
         return self._gathered(torch.searchsorted(rows, self._range(shape[0] + 1).to(rows)), entries, columns, shape[1])
@@ -308,47 +304,7 @@ class TensorMatrix(SparseMatrix):
         return torch.arange(*bounds, dtype=self.offsets.dtype, device=self.device)
 
 
-def _csr(values: np.ndarray, columns: np.ndarray, offsets: np.ndarray, n_columns: int) -> csr_matrix:
-    """Wrap arrays as they are. SciPy's constructor would copy a view of a much larger array."""
-    matrix = csr_matrix((len(offsets) - 1, n_columns), dtype=values.dtype)
-    matrix.data, matrix.indices, matrix.indptr = values, columns, offsets
-    return matrix
-
-
-@njit(nogil=True, cache=True)
-def _column_sums(columns: np.ndarray, values: np.ndarray, n_columns: int) -> np.ndarray:
-    sums = np.zeros(n_columns)
-    for entry in range(len(columns)):
-        sums[np.uint32(columns[entry])] += values[entry]
-    return sums
-
-
-@njit(nogil=True, cache=True)
-def _column_counts(columns: np.ndarray, n_columns: int) -> np.ndarray:
-    counts = np.zeros(n_columns, np.int64)
-    for column in columns:
-        counts[np.uint32(column)] += 1
-    return counts
-
-
-@njit(nogil=True, cache=True)
-def _renumbered(
-    values: np.ndarray, columns: np.ndarray, offsets: np.ndarray, places: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Move each entry to its column's place, and drop those whose place is -1."""
-    new_values, new_columns, new_offsets = np.empty_like(values), np.empty_like(columns), np.zeros_like(offsets)
-    n = 0
-    for row in range(len(offsets) - 1):
-        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            # Every entry is written and only the kept are counted, which spares a branch that cannot be predicted.
-            place = places[np.uint32(columns[entry])]
-            new_values[np.uint64(n)], new_columns[np.uint64(n)] = values[entry], place
-            n += place >= 0
-        new_offsets[row + 1] = n
-    return new_values[:n], new_columns[:n], new_offsets
-
-
 def _bag_sums(dense: Tensor, offsets: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
     """Sum rows of ``dense`` in bags: unlike torch's sparse layouts, this is deterministic and runs on every device."""
-    weights = None if weights is None else weights.to(dense.dtype)
+    weights = None if weights is None or weights.dtype == torch.bool else weights.to(dense.dtype)
     return embedding_bag(rows, dense, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)

@@ -6,7 +6,7 @@ takes many times as long. Threads that each take the next block of work only slo
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -56,17 +56,22 @@ def one_thread_an_operation() -> Iterator[None]:
                 restore()
 
 
-def parallel_map(work: Callable[[Request], Piece], blocks: Sequence[Request]) -> Iterator[Piece]:
+def parallel_map(work: Callable[[Request], Piece], blocks: Iterable[Request]) -> Iterator[Piece]:
     """Do ``map(work, blocks)`` on as many threads as the user allows torch, in order and in bounded memory."""
     n_threads = _state.n_threads or 1
     return map(work, blocks) if n_threads == 1 else read_ahead(work, blocks, n_threads)
 
 
+def parallel_each(work: Callable[[Request], object], blocks: Iterable[Request]) -> None:
+    """Do as :func:`parallel_map` does, for work that writes its result in place."""
+    deque(parallel_map(work, blocks), maxlen=0)
+
+
 def read_ahead(
-    read: Callable[[Request], Piece], requests: Sequence[Request], max_readers: int = MAX_READERS
+    read: Callable[[Request], Piece], requests: Iterable[Request], max_readers: int = MAX_READERS
 ) -> Iterator[Piece]:
     """Do ``map(read, requests)`` on other threads, a piece ahead on each."""
-    if len(requests) < 2:
+    if isinstance(requests, Sized) and len(requests) < 2:
         yield from map(read, requests)
         return
     n_readers = min(max_readers, _cpu_count())

@@ -91,9 +91,8 @@ class CountEncoder(nn.Module):
         coverage = (panels @ leverage / leverage.sum().clamp_min(1e-30)).clamp(0.01, 1)
         depth = scores.new_tensor(normalizer.depth(counts)) / normalizer.abundance.sum()
         context = [coverage[panel].log(), depth.clamp(0.02, 50).log(), scores.new_tensor(drift.clip(max=MAX_DRIFT))]
-        if len(self.read) < values.shape[1]:
-            values = values.take_columns(self.read.numpy(force=True))
-        return Reading(values, (panels * pca.mean)[:, self.read], panel, scores, torch.stack(context, dim=1))
+        read = values.take_columns(self.read.numpy(force=True)).stored()
+        return Reading(read, (panels * pca.mean)[:, self.read], panel, scores, torch.stack(context, dim=1))
 
     def encode(self, pca: PCA, counts: Counts, drift: np.ndarray) -> Tensor:
         """Give cells by joint columns, with zeros for the cells that lack this modality."""

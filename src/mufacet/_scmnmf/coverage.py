@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mufacet._linalg.sparse import SparseMatrix
+from mufacet._linalg.scaled_pattern import Normalized
 
 Index = slice | Tensor
 
@@ -17,12 +17,12 @@ Index = slice | Tensor
 class Block:
     """One modality's part of the data, with ``panel`` and ``panels`` as in :class:`~mufacet._data.chunk.Counts`."""
 
-    matrix: SparseMatrix
+    matrix: Normalized
     panel: np.ndarray
     panels: np.ndarray
 
     @classmethod
-    def complete(cls, matrix: SparseMatrix) -> Self:
+    def complete(cls, matrix: Normalized) -> Self:
         """Wrap a matrix in which every entry was measured."""
         return cls(matrix, np.zeros(matrix.shape[0], np.int64), np.ones((1, matrix.shape[1]), dtype=bool))
 

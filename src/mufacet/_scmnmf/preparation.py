@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from mufacet._data.chunk import Chunk, Kind
 from mufacet._embedding.joint import JointSpace, Placement
 from mufacet._fitted import Fitted
-from mufacet._linalg.sparse import SparseMatrix
+from mufacet._linalg.scaled_pattern import Normalized
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.target import Completed, Target
 
@@ -84,7 +84,7 @@ class Preparation(Fitted):
         """Give a copy that has also learned the effects of these cells' unseen batches."""
         return deepcopy(self, {id(self.joint): self.joint.adapted(cells)})
 
-    def _uncorrected_target(self, cells: Chunk, normalized: dict[str, SparseMatrix]) -> Target:
+    def _uncorrected_target(self, cells: Chunk, normalized: dict[str, Normalized]) -> Target:
         blocks = []
         for (name, features), scale in zip(self.features.items(), self.scales.tolist(), strict=True):
             counts = cells.counts[name]

@@ -1,12 +1,15 @@
 """Choosing the number of factors, by the error on entries that a factorisation did not see."""
 
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, islice, product
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from mufacet._runtime.threads import parallel_map
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.objective import Factors
 from mufacet._scmnmf.restarts import match, restart
@@ -20,20 +23,32 @@ PATIENCE = 3
 MIN_GAIN = 0.05
 
 
-def hold_out(target: Target, rng: np.random.Generator) -> tuple[Target, Target]:
-    """Split the measured entries in two: each fold of cells keeps back its own fold of the features."""
+class Split(NamedTuple):
+    """The entries to fit and those to predict. ``order`` gives each of their features' places in the target."""
+
+    kept: Target
+    held: Target
+    order: np.ndarray
+
+
+def hold_out(target: Target, rng: np.random.Generator) -> Split:
+    """Split the measured entries in two: each fold of cells keeps back its own fold of the features.
+
+    The features are shuffled, so that each fold is a run of them, which a sweep need not gather.
+    """
     cell_fold = rng.permutation(target.n_cells) % N_FOLDS
     kept: list[Block] = []
     held: list[Block] = []
-    for block in target.blocks:
-        matrix, feature_fold = block.matrix, (rng.permutation(block.matrix.shape[1]) % N_FOLDS).astype(np.uint8)
-        is_held = matrix.of_rows(cell_fold.astype(np.uint8)) == matrix.of_columns(feature_fold)
-        held_by_fold = feature_fold == np.arange(N_FOLDS)[:, None]
+    orders = [rng.permutation(width) for width in target.widths]
+    for block, order in zip(target.blocks, orders, strict=True):
+        matrix = block.matrix.take_columns(order)
+        is_held = np.arange(len(order)) * N_FOLDS // len(order) == np.arange(N_FOLDS)[:, None]
         panel = np.where(block.panel >= 0, block.panel * N_FOLDS + cell_fold, -1)
-        for part, entries, allowed in ((kept, ~is_held, ~held_by_fold), (held, is_held, held_by_fold)):
-            panels = (block.panels[:, None] & allowed).reshape(-1, allowed.shape[1])
-            part.append(Block(matrix.where(entries), panel, panels))
-    return Target(kept, target.offsets, target.decoder), Target(held, target.offsets, target.decoder)
+        for part, mask in ((kept, ~is_held), (held, is_held)):
+            panels = (block.panels[:, None, order] & mask).reshape(-1, len(order))
+            part.append(Block(matrix.masked(mask, cell_fold), panel, panels))
+    order = np.concatenate([start + own for start, own in zip(np.cumsum([0, *target.widths]), orders, strict=False)])
+    return Split(*(Target(part, target.offsets, target.decoder[:, order]) for part in (kept, held)), order)
 
 
 def compare_ranks(
@@ -53,34 +68,37 @@ def compare_ranks(
     Errors are relative to that of the feature means, and all ranks are compared on the same held-out entries.
     ``stop_early`` leaves out the remaining ranks, which cost the most, once several in a row have been no better.
     """
-    rng = np.random.default_rng(seed)
+    rng, ones = np.random.default_rng(seed), target.ones
     splits = [hold_out(target, rng) for _ in range(n_restarts)]
-    sketches = [sketch(Completed.with_means(kept), ranks[-1]) for kept, _ in splits]
-    baselines = np.array(
-        [
-            [float(part.residual_squares(target.ones, split[0].regress(target.ones)).sum()) for part in split]
-            for split in splits
-        ]
-    ).clip(min=TINY)
+    guesses = [Completed.with_means(split.kept) for split in splits]
+    sketches = [sketch(guess, ranks[-1]) for guess in guesses]
+    baselines = np.array([_squares(split, ones, guess.guess[1]) for split, guess in zip(splits, guesses, strict=True)])
+    baselines = baselines.clip(min=TINY)
+
+    def fit(rank: int, number: int) -> tuple[list[float], np.ndarray, Tensor]:
+        split = splits[number]
+        run = restart(split.kept, sketches[number], rank, seed, number, tol=tol, max_iter=max_iter)
+        loadings = run.loadings[:, np.argsort(split.order)]
+        return _squares(split, run.scores, run.loadings), _change_by_cell(split.held, run), loadings
+
     errors, by_cell, stability = [], [], []
-    for rank in tqdm(ranks, "Ranks", disable=not progress_bar, leave=False):
-        runs = [
-            restart(splits[i][0], sketches[i], rank, seed, i, tol=tol, max_iter=max_iter) for i in range(n_restarts)
-        ]
-        squares = [
-            [float(part.residual_squares(run.scores, run.loadings).sum()) for part in split]
-            for run, split in zip(runs, splits, strict=True)
-        ]
+    fits = parallel_map(lambda pair: fit(*pair), list(product(ranks, range(n_restarts))))
+    for _ in tqdm(ranks, "Ranks", disable=not progress_bar, leave=False):
+        squares, changes, runs = zip(*islice(fits, n_restarts), strict=True)
         errors.append(squares / baselines)
-        change = sum(_change_by_cell(held, run) for run, (_, held) in zip(runs, splits, strict=True))
-        by_cell.append(change * target.n_cells / baselines[:, 1].sum())
-        stability.append(np.mean([float(match(a.loadings, b.loadings)[1].mean()) for a, b in combinations(runs, 2)]))
+        by_cell.append(sum(changes) * target.n_cells / baselines[:, 1].sum())
+        stability.append(np.mean([float(match(*pair)[1].mean()) for pair in combinations(runs, 2)]))
         table = _choice(np.array(errors), np.array(by_cell), clusters)
         if stop_early and len(table) - table["chosen"].argmax() > PATIENCE:
             break
     table.insert(0, "n_factors", ranks[: len(table)])
     table.insert(4, "stability", stability)
     return table
+
+
+def _squares(split: Split, scores: Tensor, loadings: Tensor) -> list[float]:
+    """Give the squared errors of the kept and of the held entries."""
+    return [float(part.residual_squares(scores, loadings).sum()) for part in (split.kept, split.held)]
 
 
 def _change_by_cell(held: Target, run: Factors) -> np.ndarray:

@@ -18,7 +18,7 @@ N_SCORE_PASSES = 3
 N_LOADING_PASSES = 2
 N_MEMBERSHIP_STEPS = 2
 FIRST_MOMENTUM = 0.7
-# The stopping rule averages over this many sweeps, because momentum makes single ones uneven.
+# The stopping rule averages over up to this many sweeps, because momentum makes single ones uneven.
 WINDOW = 5
 
 Step = tuple[Factors, dict[str, float]]
@@ -52,7 +52,7 @@ def descend(
     """
     previous, momentum = factors.loadings, FIRST_MOMENTUM
     values = [float("inf")]
-    while len(values) <= WINDOW or values[-1 - WINDOW] - values[-1] > WINDOW * tol * values[-1]:
+    while not _has_settled(values, tol):
         plain = previous is factors.loadings
         ahead = previous if plain else normalize(torch.lerp(previous, factors.loadings, 1 + momentum).clamp_(min=0))
         candidate, terms = sweep(target, replace(factors, loadings=ahead), penalties, graph)
@@ -66,6 +66,12 @@ def descend(
             return
         else:
             momentum /= 1.5
+
+
+def _has_settled(values: list[float], tol: float) -> bool:
+    """Judge by the later half of the sweeps, so that a start that is as good as the end costs few."""
+    window = min(WINDOW, (len(values) - 1) // 2)
+    return window > 0 and values[-1 - window] - values[-1] <= window * tol * values[-1]
 
 
 def factorize(

@@ -29,7 +29,7 @@ class Target:
         self.widths = [block.matrix.shape[1] for block in blocks]
         self.matrices = [block.matrix for block in blocks]
         self.n_cells, self.n_features = blocks[0].matrix.shape[0], sum(self.widths)
-        self.ones = self.matrices[0].tensors[2].new_ones(1, self.n_cells)
+        self.ones = torch.ones(1, self.n_cells, dtype=self.matrices[0].dtype, device=self.matrices[0].device)
         self.coverage = Coverage.of(blocks, self.ones)
         self.offsets = self.ones[:0] if offsets is None else offsets
         self.decoder = self.ones.new_zeros(0, self.n_features) if decoder is None else decoder
@@ -76,9 +76,10 @@ class Target:
             squares -= self.by_modality((overlap * self.decoder).sum(0))
         return squares
 
-    def residual_squares(self, scores: Tensor, loadings: Tensor) -> Tensor:
-        """Give each modality's sum of squared residuals from ``scores.T @ loadings``."""
-        change = self.coverage.collect(scores, scores, loadings) - 2 * self.collect(scores)
+    def residual_squares(self, scores: Tensor, loadings: Tensor, collected: Tensor | None = None) -> Tensor:
+        """Give each modality's sum of squared residuals from ``scores.T @ loadings``, given any ``collect(scores)``."""
+        collected = self.collect(scores) if collected is None else collected
+        change = self.coverage.collect(scores, scores, loadings) - 2 * collected
         return (self.squares + self.by_modality((change * loadings).sum(0))).clamp(min=0)
 
 

@@ -33,7 +33,7 @@ def select_rank(
     modality_weights: Mapping[str, float] | None = None,
     sample_size: int = 10_000,
     max_iter: int = 50,
-    tol: float = 1e-5,
+    tol: float = 1e-4,
     accelerator: str = "auto",
     progress_bar: bool = True,
     random_state: int = 0,
