@@ -53,7 +53,7 @@ def test_an_encoder_starts_as_the_components_and_a_step_computes_what_a_query_ge
     expected = ((found - restoration.targets[0]).square() * restoration.weights[0]).sum()
     torch.testing.assert_close(restoration(torch.zeros(1, dtype=torch.long)), expected, rtol=1e-3, atol=0)
     trained_on, held_out = (
-        {tuple(row) for row in part.flatten(0, 1).tolist()} for part in restoration.targets.split([1, 2])
+        {tuple(row) for row in part.flatten(0, 1).tolist()} for part in restoration.targets.split([1, 1])
     )
     assert not trained_on & held_out
 

@@ -19,7 +19,7 @@ BLOCK_WIDTH = {"rna": 512, "atac": 1_024, "adt": 512}
 # A block is met too seldom to learn if there are more. Blocks are alike, so these stand for all selected features.
 MAX_BLOCKS = 8
 # Learning rates as multiples of the encoders'. A peak is open in so few cells of a minibatch that long steps are noise.
-SPEED = {"rna": 10.0, "atac": 2.0, "adt": 10.0}
+SPEED = {"rna": 20.0, "atac": 4.0, "adt": 20.0}
 # Counts' worth of doubt in a feature's first slopes.
 PRIOR_COUNTS = 20.0
 

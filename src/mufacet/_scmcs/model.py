@@ -152,7 +152,7 @@ class SCMCS(MultiomeModel):
         ----------
         max_epochs
             Passes over the cells. By default training ends when the loss on held-out cells has levelled off, after
-            300 to 450 steps and at least one pass.
+            150 to 225 steps and at least one pass.
         batch_size
             Cells a step: by default 256, and 2,048 on a CUDA device.
         lr

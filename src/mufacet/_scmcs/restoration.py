@@ -13,11 +13,12 @@ from mufacet._scmcs.encoder import CountEncoder, columns_of
 from mufacet._scmcs.module import SCMCSModule
 from mufacet._scmcs.tiles import Tiles
 
-COPIES_PER_STEP = 128
+# With so many, the encoders' step takes as long as the fusion's, which runs beside it.
+COPIES_PER_STEP = 256
 # The most minibatches of copies that are made, and the most non-zero counts that they are made from.
-MAX_MINIBATCHES = 128
+MAX_MINIBATCHES = 64
 MAX_ENTRIES = 6_000_000
-HELD_OUT_MINIBATCHES = 2
+HELD_OUT_MINIBATCHES = 1
 HELD_OUT_SHARE = 0.05
 # Cells are drawn from this many groups, each by the square root of its size, so that rare types are learned too.
 N_GROUPS = 30

@@ -14,9 +14,9 @@ from mufacet._scmcs.shards import Shard
 
 WARM_UP_STEPS = 15
 # The learning rate falls to zero over this many steps.
-COOL_DOWN_STEPS = 150
+COOL_DOWN_STEPS = 75
 # The count encoders' learning rate, as a multiple of the fusion's.
-ENCODER_SPEED = 4.0
+ENCODER_SPEED = 8.0
 # Without this decay of the weights that read counts, an encoder learns a few thousand cells by heart.
 WEIGHT_DECAY = 10.0
 # From here on, the time saved by fusing the likelihoods is more than compiling them takes.

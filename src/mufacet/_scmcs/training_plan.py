@@ -24,12 +24,12 @@ from mufacet._scmcs.shards import Shard, stream
 from mufacet._scmcs.stepper import COOL_DOWN_STEPS, Stepper
 from mufacet._scmcs.trainer import run_trainer
 
-MAX_STEPS = 450
+MAX_STEPS = 225
 # Training ends when the held-out loss has fallen by less than this share in so many steps.
 MIN_IMPROVEMENT = 0.02
-PATIENCE_STEPS = 50
+PATIENCE_STEPS = 25
 # The decoders need about this many steps, whatever the encoders do.
-MIN_STEPS = 300
+MIN_STEPS = 150
 BATCH_SIZE = 256
 # A GPU takes this many cells in less than twice the time.
 CUDA_BATCH_SIZE = 2_048

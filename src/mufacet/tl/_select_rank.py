@@ -115,7 +115,7 @@ def select_rank(
         table = compare_ranks(target, clusters, tried, n_restarts, random_state, **fits)
         chosen = int(table["n_factors"][table["chosen"]].item())
         if chosen == tried[-1] and len(tried) > 1:
-            logger.warning("The held-out error is still falling at %d factors, the most that were tried.", chosen)
+            logger.warning("The choice is %d factors, the most that were tried, so more may be better.", chosen)
         settings = {"ranks": tried, "n_restarts": n_restarts, "modality_weights": shares, "sample_size": sample_size}
         params = inputs | settings | {"max_iter": max_iter, "tol": tol, "random_state": random_state}
         writer.result(params, table=table, n_factors=chosen)
