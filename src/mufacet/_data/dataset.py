@@ -14,7 +14,7 @@ from mufacet._data.chunk import Chunk, Counts, Kind
 from mufacet._data.lookup import Data
 from mufacet._data.modality import Modality, storage_order
 from mufacet._data.schema import Schema
-from mufacet._io.matrices import RowReader
+from mufacet._io.matrices import BYTES_PER_VALUE, RowReader
 from mufacet._runtime import limits
 from mufacet._runtime.devices import HOST
 from mufacet._runtime.threads import MAX_READERS, read_ahead
@@ -205,13 +205,18 @@ class Dataset:
         self.require_room(size, device)
         return self.read(self.sample_rows(size, seed))
 
+    def fit_bytes(self, size: int) -> float:
+        """Give the most memory that fitting ``size`` of the cells takes. A sample, or a read from disk, is a copy."""
+        is_copy = size < self.n_cells or not self.in_memory
+        per_cell = self._values_per_cell * (limits.FIT_BYTES_PER_VALUE + is_copy * BYTES_PER_VALUE)
+        return limits.FIT_BYTES + size * (limits.FIT_BYTES_PER_CELL + per_cell)
+
     def require_room(self, size: int, device: torch.device = HOST) -> None:
         """Refuse to fit a sample for which the host or the device has no room."""
         size = min(size, self.n_cells)
-        n_values = int(size * self._values_per_cell)
         way_out = "Lower sample_size, remove rarely detected features, or use a machine with more memory."
-        limits.require_memory(limits.FIT_BYTES_PER_VALUE * n_values, f"Working on {size:,} cells at once", way_out)
-        limits.require_gpu_memory(size, n_values, device)
+        limits.require_memory(self.fit_bytes(size), f"Working on {size:,} cells at once", way_out)
+        limits.require_gpu_memory(size, int(size * self._values_per_cell), device)
 
     def chunks(
         self, size: int, *, shuffle_seed: int | None = None, shard: tuple[int, int] = (0, 1), bounded: bool = True

@@ -9,10 +9,12 @@ import h5py
 import numpy as np
 from anndata import AnnData
 from anndata.abc import CSCDataset, CSRDataset
+from dask import is_dask_collection
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
-from mufacet._linalg.csr import row_runs
+from mufacet._io.keeping import without_dask
+from mufacet._linalg.csr import row_runs, take_rows
 from mufacet._linalg.sparse import place, stack
 from mufacet._runtime import limits
 from mufacet._runtime.threads import parallel_map
@@ -50,7 +52,7 @@ class RowReader:
         if sparse.issparse(matrix) and matrix.format == "csr" and matrix.indices.dtype != matrix.indptr.dtype:
             # As read from some files. SciPy would widen all the indices each time that a row is taken.
             matrix = csr_matrix((matrix.data, matrix.indices, matrix.indptr), shape=matrix.shape)
-        return cls(lambda: matrix, columns)
+        return cls(lambda: without_dask(matrix), columns)
 
     def select(self, columns: np.ndarray) -> Self:
         """Keep or reorder columns; -1 adds an empty one."""
@@ -66,11 +68,6 @@ class RowReader:
         return self.fetch().shape[0] if self.stored_rows is None else len(self.stored_rows)
 
     @property
-    def n_columns(self) -> int:
-        """The number of columns that a read gives."""
-        return len(self.columns) if self.pooling is None else self.pooling.shape[1]
-
-    @property
     def in_memory(self) -> bool:
         """Whether the matrix is a NumPy or SciPy one."""
         return _in_memory(self.fetch())
@@ -81,7 +78,9 @@ class RowReader:
         matrix = self.fetch()
         if sparse.issparse(matrix):
             return matrix.format != "csr"
-        return isinstance(matrix, CSCDataset) or (_is_dask(matrix) and matrix.numblocks[0] == 1 < matrix.numblocks[1])
+        if is_dask_collection(matrix):
+            return bool(matrix.numblocks[0] == 1 < matrix.numblocks[1])
+        return isinstance(matrix, CSCDataset)
 
     @cached_property
     def seekable(self) -> bool:
@@ -93,7 +92,7 @@ class RowReader:
     def n_values(self) -> int:
         """The number of values stored; estimated from the first block of a sparse dask array."""
         matrix = self.fetch()
-        if _is_dask(matrix) and sparse.issparse(matrix._meta):
+        if is_dask_collection(matrix) and sparse.issparse(matrix._meta):
             first = matrix.blocks[0, 0].compute()
             return int(first.nnz / max(1, np.prod(first.shape)) * matrix.size)
         return int(matrix.nnz if sparse.issparse(matrix) else np.prod(_values(matrix).shape))
@@ -111,7 +110,7 @@ class RowReader:
     def unit_rows(self) -> int:
         """The number of rows that cost no more to read than one of them."""
         matrix = self.fetch()
-        if _is_dask(matrix):
+        if is_dask_collection(matrix):
             return matrix.chunksize[0]
         values = _values(matrix)
         return 1 if self.seekable else max(1, values.chunks[0] * matrix.shape[0] // max(1, values.shape[0]))
@@ -141,7 +140,8 @@ class RowReader:
         positions = positions[present]
         matrix = self.fetch()
         if not len(positions):
-            return csr_matrix((len(rows), self.n_columns), dtype=np.float32)
+            width = len(self.columns) if self.pooling is None else self.pooling.shape[1]
+            return csr_matrix((len(rows), width), dtype=np.float32)
         if isinstance(matrix, CSCDataset):
             matrix = matrix.to_memory()
         if sparse.issparse(matrix) and matrix.format != "csr":
@@ -154,7 +154,7 @@ class RowReader:
             ascending, inverse = np.unique(positions, return_inverse=True)
             result = self._stack(map(self._tidy, self._blocks(matrix, ascending)), len(ascending))
             if not np.array_equal(ascending, positions):
-                result = result[inverse]
+                result = take_rows(result, inverse)
         return result if present.all() else spread_rows(result, present)
 
     def _blocks(self, matrix: Any, ascending: np.ndarray) -> Iterator[Any]:
@@ -169,7 +169,7 @@ class RowReader:
             if self.seekable and len(rows) * 2**15 < (stop - start) * self.n_values / matrix.shape[0]:
                 yield matrix[rows]
                 continue
-            block = matrix[start:stop].compute() if _is_dask(matrix) else matrix[start:stop]
+            block = matrix[start:stop].compute() if is_dask_collection(matrix) else matrix[start:stop]
             yield block if len(rows) == stop - start else block[rows - start]
 
     def _stack(self, blocks: Iterator[csr_matrix], n_rows: int) -> csr_matrix:
@@ -217,10 +217,6 @@ def _matrix(adata: AnnData, slot: str) -> Any:
 
 def _in_memory(matrix: Any) -> bool:
     return isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
-
-
-def _is_dask(matrix: Any) -> bool:
-    return hasattr(matrix, "dask")
 
 
 def _values(matrix: Any) -> Any:

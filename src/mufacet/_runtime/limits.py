@@ -17,8 +17,9 @@ BLOCK_VALUES = 2**22
 CHUNK_VALUES = 2**23
 SAMPLE_VALUES = 75_000_000
 SAMPLE_CELLS = 20_000
-# A fit takes this much memory for each value of its sample: the counts, the normalised values and their transpose.
-FIT_BYTES_PER_VALUE = 32
+# Beside its counts, a fit takes at most this: whatever the data, for each cell of its sample, and for each value, which
+# is normalised and transposed.
+FIT_BYTES, FIT_BYTES_PER_CELL, FIT_BYTES_PER_VALUE = 2e8, 1e4, 16
 # A larger layer of estimates is computed on demand.
 DENSE_LAYER_BYTES = 2**31
 # Reference cells that vote on the labels of a query.
