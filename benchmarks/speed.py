@@ -1,9 +1,9 @@
 """Time and memory of every public function on simulated cells: python benchmarks/speed.py.
 
-Each shape runs in a fresh process: narrow is 2,000 genes and 30 proteins, wide 2,000 genes and 100,000 peaks. The
-smallest size runs twice, first cold (with imports and compilation), and every later run is warm. Memory is the rise of
-the resident set during a call. With --repeats the whole process is run again, and each call's best time and
-memory count. Growth compares the two largest sizes.
+Each shape runs in a fresh process: narrow is 2,000 genes and 30 proteins, wide 2,000 genes and 100,000 peaks, and real
+the deep cells of wide.py, read from disk. The smallest size runs twice, first cold (with imports and compilation), and
+every later run is warm. Memory is the rise of the resident set during a call. With --repeats the whole process is run
+again, and each call's best time and memory count. Growth compares the two largest sizes.
 """
 
 import ctypes
@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from common import isolated, measured, options, report
-from speed_cases import CASES, SHAPES, Bench, Case
+from common import HERE, isolated, measured, options, report
+from speed_cases import CASES, CELLS, REAL, SHAPES, Bench, Case
 
 # Below these, growth ratios measure noise.
 FLOORS = {"seconds": 0.05, "rise_mb": 50.0}
@@ -30,8 +30,8 @@ FLOORS = {"seconds": 0.05, "rise_mb": 50.0}
 
 def selected(patterns: list[str], skipped: list[str], shape: str) -> list[Case]:
     """Give the cases that match, and those that they need, in running order."""
-    possible = [case for case in CASES if shape == "wide" or not case.wide_only]
-    wanted = {"datasets.simulate"}
+    possible = [case for case in CASES if shape != "narrow" or not case.wide_only]
+    wanted = {CELLS}
     for case in reversed(possible):
         chosen, left_out = (any(fnmatchcase(case.name, pattern) for pattern in each) for each in (patterns, skipped))
         if case.name in wanted or (chosen and not left_out):
@@ -61,11 +61,11 @@ def run_shape(shape: str, args: Namespace, log: Path) -> None:
     """Run the selected cases at every size."""
     runs = [(min(args.cells), "cold")] + [(n_cells, "warm") for n_cells in sorted(args.cells)]
     for n_cells, state in runs:
-        bench = Bench(n_cells, shape, args.accelerator, log.parent)
+        bench = Bench(n_cells, shape, args.accelerator, log.parent, args.cache)
         for case in selected(args.functions, args.skip, shape):
             row = {"shape": shape, "cells": n_cells, "state": state, "function": case.name, "peer": ""}
             bench.results[case.name] = attempt(partial(case.run, bench), row, log)
-            if case.peer and n_cells <= args.peer_cells:
+            if case.peer and shape != REAL and n_cells <= args.peer_cells:
                 attempt(partial(case.peer[1], bench), row | {"peer": case.peer[0]}, log)
 
 
@@ -102,11 +102,12 @@ def main() -> None:
     """Run the benchmark."""
     parser = options(__doc__, data=False)
     parser.add_argument("--cells", nargs="+", type=int, default=[1_000, 10_000, 100_000])
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, REAL], default=list(SHAPES))
     parser.add_argument("--functions", nargs="+", default=["*"], help="patterns such as tl.scmcs, 'pl.*' or import")
     parser.add_argument("--skip", nargs="+", default=[], help="patterns to leave out, unless another call needs them")
     parser.add_argument("--peer-cells", type=int, default=10_000, help="the largest size at which peers run (10000)")
     parser.add_argument("--repeats", type=int, default=1, help="fresh processes for each shape (1)")
+    parser.add_argument("--cache", type=Path, default=HERE / "cache", help="where the real shape's cells are kept")
     args = parser.parse_args()
 
     if any(fnmatchcase("import", pattern) for pattern in args.functions) and "import" not in args.skip:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import peers
 import scanpy as sc
+import wide
 from scipy.sparse import hstack
 from sklearn import metrics
 from sklearn.cluster import KMeans
@@ -22,8 +23,10 @@ from sklearn.neighbors import kneighbors_graph
 import mufacet as mf
 
 N_TYPES = 8
-QUERY = "(making the query)"
+CELLS, QUERY = "(making the cells)", "(making the query)"
 SHAPES = {"narrow": {"n_peaks": 0, "n_proteins": 30}, "wide": {"n_peaks": 100_000, "n_proteins": 0}}
+REAL = "real"
+N_DONORS = 8
 
 
 @dataclass
@@ -34,12 +37,23 @@ class Bench:
     shape: str
     accelerator: str
     folder: Path
+    cache: Path
     results: dict[str, Any] = field(default_factory=dict)
 
     @property
     def data(self) -> Any:
         """The simulated cells."""
-        return self.results["datasets.simulate"]
+        return self.results[CELLS]
+
+    def make_cells(self) -> md.MuData:
+        """Simulate cells in memory, or open those of a real multiome's width; either way of donors in two states."""
+        if self.shape == REAL:
+            data = mf.read_backed(wide.cells(self.cache, self.n_cells))
+            data.obs["state"] = pd.Categorical(np.arange(self.n_cells) // N_DONORS % 2)
+        else:
+            data = mf.datasets.simulate(self.n_cells, n_genes=2000, n_types=N_TYPES, **SHAPES[self.shape])
+        data.obs["donor"] = pd.Categorical(np.arange(self.n_cells) % N_DONORS)
+        return data
 
     @property
     def training(self) -> dict[str, Any]:
@@ -65,7 +79,7 @@ class Bench:
     def annotation(self) -> pd.DataFrame:
         """Place the genes evenly along the simulated chromosomes."""
         place, chromosome = np.divmod(np.arange(len(self.genes)), 22)
-        start = 400_000 * (place + 1)
+        start = (125_000 if self.shape == REAL else 400_000) * (place + 1)
         return pd.DataFrame({"chrom": chromosome + 1, "start": start, "end": start + 30_000, "gene": self.genes})
 
     def cohort(self) -> pd.DataFrame:
@@ -204,14 +218,19 @@ def _silhouette(b: Bench) -> float:
     return metrics.silhouette_score(b.data.obsm["X_scmcs"], b.labels(), sample_size=20_000, random_state=0)
 
 
+def _across_donors(name: str, **options: Any) -> Case:
+    def run(b: Bench) -> pd.DataFrame:
+        return getattr(mf.tl, name)(b.data, "state", sample_key="donor", groupby="cell_type", **options)
+
+    return Case(f"tl.{name}", run)
+
+
 def _gene_sets(b: Bench) -> dict[str, np.ndarray]:
     return {f"set {i}": np.random.default_rng(i).choice(b.genes.to_numpy(), 50) for i in range(1000)}
 
 
 CASES = [
-    Case(
-        "datasets.simulate", lambda b: mf.datasets.simulate(b.n_cells, n_genes=2000, n_types=N_TYPES, **SHAPES[b.shape])
-    ),
+    Case(CELLS, Bench.make_cells),
     Case(
         "tl.scmcs",
         lambda b: mf.tl.scmcs(b.data, n_clusters=N_TYPES, **b.training),
@@ -248,6 +267,9 @@ CASES = [
     Case("tl.select_rank(ranks=[5, 10])", lambda b: mf.tl.select_rank(b.data, ranks=[5, 10], **b.training)),
     Case("tl.informative_features", lambda b: mf.tl.informative_features(b.data), ("tl.scmnmf",)),
     Case("tl.markers", lambda b: mf.tl.markers(b.data, "cell_type"), peer=("rank_genes_groups", _rank_features)),
+    _across_donors("differential_expression", modalities="rna"),
+    _across_donors("differential_abundance"),
+    Case("tl.recut", lambda b: mf.tl.recut(b.data, 2 * N_TYPES, key_added="finer"), ("tl.scmcs",)),
     Case("tl.evaluate", lambda b: mf.tl.evaluate(b.data, clusterings="scmcs", labels="cell_type"), ("tl.scmcs",)),
     Case("tl.gene_activity", lambda b: mf.tl.gene_activity(b.data, b.annotation()).shape, wide_only=True),
     Case("tl.link_peaks", lambda b: mf.tl.link_peaks(b.data, b.annotation()), wide_only=True),
@@ -269,6 +291,10 @@ CASES = [
     _plot("clusterings", "tl.alternative_clusterings", peer=("scanpy's UMAP and plot", _umap_plot)),
     _plot("facets", "tl.explain_facets"),
     _plot("sankey", "tl.alternative_clusterings"),
+    _plot("tree", "tl.scmcs"),
+    Case("pl.mapping", lambda b: _drawn(mf.pl.mapping, b.query), ("tl.transfer_labels",)),
+    _plot("differential_expression", "tl.differential_expression"),
+    _plot("differential_abundance", "tl.differential_abundance"),
     _plot("history", "tl.scmcs"),
     _plot("modality_weights", "tl.scmcs"),
     _plot("imputation", "tl.impute", lambda b: (b.genes[:2],)),

@@ -5,7 +5,6 @@ into 55 kB of disk a cell. Each call runs in a fresh process, and its time leave
 """
 
 import resource
-import time
 import warnings
 from pathlib import Path
 
@@ -23,15 +22,17 @@ N_TYPES = 10
 # Features, and molecules a cell.
 MODALITIES = {"rna": (20_000, 2_500), "atac": (100_000, 5_500)}
 N_QUANTILES = 2**20
+CHROMOSOME, PEAK_SPACING = 125_000_000, 25_000
 
 
 def write_cells(file: Path, n_cells: int) -> None:
     """Draw each cell's molecules from its type's rates, a thousand cells at a time."""
     rng, unfinished = np.random.default_rng(1), file.with_suffix(".part.h5mu")
     types = rng.integers(N_TYPES, size=n_cells)
+    places = PEAK_SPACING * np.arange(MODALITIES["atac"][0])
     names = {
         "rna": [f"gene_{number}" for number in range(MODALITIES["rna"][0])],
-        "atac": [f"chr{1 + n // 5000}:{n % 5000 * 2000}-{n % 5000 * 2000 + 500}" for n in range(MODALITIES["atac"][0])],
+        "atac": [f"chr{1 + at // CHROMOSOME}:{at % CHROMOSOME}-{at % CHROMOSOME + 500}" for at in places],
     }
     obs = pd.DataFrame(index=[f"cell_{number}" for number in range(n_cells)])
     mdata = md.MuData({name: ad.AnnData(obs=obs, var=pd.DataFrame(index=own)) for name, own in names.items()})
@@ -45,14 +46,23 @@ def write_cells(file: Path, n_cells: int) -> None:
             quantiles = np.stack([np.searchsorted(own.cumsum() / own.sum(), levels) for own in rates]).astype(np.int32)
             group = root["mod"][name]
             group.pop("X", None)
-            ad.io.write_elem(group, "X", csr_matrix((0, n_features), dtype=np.float32))
             for own in np.array_split(types, -(-n_cells // 1000)):
                 draws = np.sort(rng.integers(N_QUANTILES, size=(len(own), depth), dtype=np.int32))
                 entries = np.ones(draws.size, np.float32), quantiles[own[:, None], draws].ravel()
                 block = csr_matrix((*entries, np.arange(len(own) + 1) * depth), shape=(len(own), n_features))
                 block.sum_duplicates()
-                ad.io.sparse_dataset(group["X"]).append(block)
+                if "X" in group:
+                    ad.io.sparse_dataset(group["X"]).append(block)
+                else:
+                    ad.io.write_elem(group, "X", block)
     unfinished.rename(file)
+
+
+def cells(cache: Path, n_cells: int) -> Path:
+    """Give the file of so many cells, which is written at its first use."""
+    if not (file := cache / f"wide_{n_cells}.h5mu").exists():
+        isolated(write_cells, file, n_cells)
+    return file
 
 
 def muon_steps(mdata: md.MuData) -> pd.Series:
@@ -102,37 +112,14 @@ def run(file: Path, call: str, backed: bool) -> dict[str, float]:
 
     mf.SCMCS, mf.SCMNMF  # noqa: B018
     mdata = mf.read_backed(file) if backed else md.read_h5mu(file)
-    start = time.perf_counter()
-    if call in PEERS:
-        found = PEERS[call](mdata)
-    else:
-        getattr(mf.tl, call)(mdata, progress_bar=False)
-        found = mdata.obs.get(call)
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    with measured() as cost:
+        result = PEERS[call](mdata) if call in PEERS else getattr(mf.tl, call)(mdata, progress_bar=False)
+    found, peak = result if call in PEERS else mdata.obs.get(call), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     ari = np.nan if found is None else mf.metrics.ari(mdata.obs["cell_type"], found)
-    return {"seconds": seconds, "peak GB": peak, "ARI": ari}
-
-
-def later_calls(file: Path) -> dict[str, float]:
-    """Time what follows a fit, on cells that are read from disk."""
-    warnings.simplefilter("ignore")
-    mdata, query, seconds = mf.read_backed(file), mf.read_backed(file), {}
-    query.obs_names = "query_" + query.obs_names
-    for adata in query.mod.values():
-        adata.obs_names = query.obs_names
-    model = mf.tl.scmnmf(mdata, progress_bar=False)
-    calls = {
-        "tl.recut": lambda: mf.tl.recut(mdata, 20, key="scmnmf"),
-        "tl.alternative_clusterings": lambda: mf.tl.alternative_clusterings(mdata, use_rep="X_scmnmf"),
-        "tl.markers": lambda: mf.tl.markers(mdata, "scmnmf"),
-        "get_imputed": lambda: model.get_imputed("rna", features=["gene_0"]),
-        "tl.transfer_labels": lambda: mf.tl.transfer_labels(query, model, "cell_type"),
-    }
-    for name, call in calls.items():
-        with measured() as cost:
-            call()
-        seconds[name] = cost.seconds
-    return seconds
+    row = {"seconds": cost.seconds, "peak GB": peak * 1024 / 1e9, "rise GB": cost.rise_mb / 1e3, "ARI": ari}
+    if backed:
+        row["estimate GB"] = result.dataset.fit_bytes(result.dataset.sample_size()) / 1e9
+    return row
 
 
 PEERS = {"muon": muon_steps, "SnapATAC2": snapatac2_steps}
@@ -141,20 +128,15 @@ PEERS = {"muon": muon_steps, "SnapATAC2": snapatac2_steps}
 def main() -> None:
     """Run the benchmark."""
     parser = options(__doc__, data=False)
-    parser.add_argument("--parts", nargs="+", choices=["peers", "rank", "memory", "later"], default=["peers", "memory"])
-    parser.add_argument("--cells", nargs="+", type=int, default=[20_000, 50_000, 200_000], help="for memory and later")
+    parser.add_argument("--parts", nargs="+", choices=["peers", "rank", "memory"], default=["peers", "memory"])
+    parser.add_argument("--cells", nargs="+", type=int, default=[20_000, 50_000, 200_000], help="for memory")
     parser.add_argument("--cache", type=Path, default=HERE / "cache", help="where the cells are kept")
     args = parser.parse_args()
-
-    def cells(n_cells: int) -> Path:
-        if not (file := args.cache / f"wide_{n_cells}.h5mu").exists():
-            isolated(write_cells, file, n_cells)
-        return file
 
     def table(runs: list[tuple[str, int]], backed: bool) -> pd.DataFrame:
         rows = {}
         for call, n_cells in runs:
-            status, result = isolated(run, cells(n_cells), call, backed)
+            status, result = isolated(run, cells(args.cache, n_cells), call, backed)
             rows[call, n_cells] = result if status == "ok" else {"failed": f"{status}: {result}"}
             print(call, n_cells, rows[call, n_cells], flush=True)
         return pd.DataFrame(rows).T.rename_axis(["call", "cells"])
@@ -168,9 +150,6 @@ def main() -> None:
     if "memory" in args.parts:
         runs = [(call, n_cells) for n_cells in args.cells for call in ("scmcs", "scmnmf")]
         report(table(runs, backed=True), args.output, "wide_memory", title="From disk", digits=2)
-    if "later" in args.parts:
-        seconds = pd.DataFrame({n_cells: isolated(later_calls, cells(n_cells))[1] for n_cells in args.cells})
-        report(seconds.rename_axis("call"), args.output, "wide_later", title="Seconds, from disk", digits=2)
 
 
 if __name__ == "__main__":
