@@ -6,7 +6,7 @@ from mufacet._cluster.split_test import Gap, _held_out_discriminant, measure_gap
 
 def halves(along, threshold):
     points = np.column_stack([along, np.random.default_rng(1).normal(size=(len(along), 5))])
-    return points[along < threshold], points[along >= threshold]
+    return points[np.argsort(along >= threshold, kind="stable")], np.count_nonzero(along < threshold)
 
 
 def test_each_position_is_that_of_a_ridge_regression_without_the_cell():
@@ -19,7 +19,8 @@ def test_each_position_is_that_of_a_ridge_regression_without_the_cell():
     for cell in range(21):
         x, y = np.delete(terms, cell, 0), np.delete(side, cell)
         expected.append(terms[cell] @ np.linalg.solve(x.T @ x + penalty, x.T @ y) - side.mean())
-    np.testing.assert_allclose(_held_out_discriminant(first, second), expected, atol=1e-9)
+    centered, side = points - points.mean(0), side - side.mean()
+    np.testing.assert_allclose(_held_out_discriminant(centered, side, side @ centered), expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("counts", [(200, 200), (2000, 60)])

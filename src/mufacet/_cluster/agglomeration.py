@@ -66,10 +66,10 @@ class _Groups:
         The metric brings out faint valleys. But it also bunches the ends of a long cloud, which feigns one, and spreads
         a type that holds most cells, which hides one.
         """
-        sides = self.members[first], self.members[second]
-        gap = measure_gap(*(self.plain[rows] for rows in sides))
+        rows, n_first = np.concatenate([self.members[first], self.members[second]]), len(self.members[first])
+        gap = measure_gap(self.plain.take(rows, 0), n_first)
         if gap.z_score() > 1:
-            gap = max(gap, measure_gap(*(self.points[rows] for rows in sides)), key=Gap.z_score)
+            gap = max(gap, measure_gap(self.points.take(rows, 0), n_first), key=Gap.z_score)
         return gap._replace(distance=float(np.square(self.means[first] - self.means[second]).sum()))
 
     def weakest_gap(self, first: int, second: int) -> tuple[float, float]:
@@ -103,7 +103,8 @@ class _Groups:
         self.table[gone] = self.table[:, gone] = 0
         self.table[kept] = self.table[:, kept] = self._affinities(kept)
         # Another row may now prefer the new group, whose own row then finds that pair.
-        stale = np.union1d(np.flatnonzero(np.isin(self.partners, (kept, gone)) & self.is_alive), kept)
+        stale = ((self.partners == kept) | (self.partners == gone)) & self.is_alive
+        stale[kept] = True
         self.partners[stale] = self.table[stale].argmax(1)
 
     def _affinities(self, group: int) -> np.ndarray:

@@ -79,12 +79,12 @@ class Clustering(Fitted):
         """The tree."""
         return Tree(*(self.get_buffer(name).numpy(force=True) for name in _TREE))
 
-    def fit(self, points: Tensor, n_clusters: int | None = None, seed: int = 0) -> Self:
+    def fit(self, points: Tensor, n_clusters: int | None = None, seed: int = 0, n_trees: int = N_TREES) -> Self:
         """Grow the tree of cells (by dimensions), and cut it at ``n_clusters`` or else below its real splits."""
         check_n_clusters(n_clusters, len(points))
         sample = points[_representatives(points, seed)].float()
         view = self._fit_view(sample, seed)
-        tree, leaves = _grow(view, sample, n_clusters or 1, seed)
+        tree, leaves = _grow(view, sample, n_clusters or 1, seed, n_trees)
         for name in _TREE:
             setattr(self, name, self._stored(getattr(tree, name)))
         self.branch_of = self.cluster_of = self._stored(tree.cut(tree.n_real))
@@ -180,13 +180,13 @@ def _representatives(points: Tensor, seed: int) -> Tensor | slice:
     return torch.cat([sample, others[nearest_neighbors(points, centers, 1)[1][others, 0].topk(n_far).indices]])
 
 
-def _grow(view: Tensor, plain: Tensor, n_clusters: int, seed: int) -> tuple[Tree, np.ndarray]:
+def _grow(view: Tensor, plain: Tensor, n_clusters: int, seed: int, n_trees: int) -> tuple[Tree, np.ndarray]:
     """Grow a few trees, and give the one with the median number of real clusters, with each cell's leaf."""
     neighbors = neighbor_graph(view, max(1, min(constants.N_NEIGHBORS, len(view) // 4)), seed)[0].numpy(force=True)
     n_leaves = max(int(constants.LEAVES_PER_ROOT * len(view) ** 0.5), MIN_LEAVES, 2 * n_clusters)
     rng = np.random.default_rng(seed)
     grown: list[tuple[Tree, np.ndarray]] = []
-    while len(grown) < N_TREES:
+    while len(grown) < n_trees:
         leaves = _leaves(view, min(n_leaves, len(view)), int(rng.integers(2**31)))
         tree, order = agglomerate(view.numpy(force=True), plain.numpy(force=True), leaves, neighbors)
         grown.append((tree, np.argsort(order)[leaves]))

@@ -10,8 +10,12 @@ a large one.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from mufacet._cluster import constants
+
+# The windows: at the first side, halfway, and at the second.
+_PLACES = np.array([[0], [0.5], [1]], np.float32)
 
 
 class Gap(NamedTuple):
@@ -45,34 +49,44 @@ class Gap(NamedTuple):
         return "minor" if self.z_score() >= constants.SIGNIFICANCE else "gradient"
 
 
-def measure_gap(first: np.ndarray, second: np.ndarray) -> Gap:
-    """Count cells along the discriminant of two sides, each cells by dimensions."""
-    distance = float(np.square(first.mean(0) - second.mean(0)).sum())
-    if min(len(first), len(second)) >= constants.MIN_CELLS and distance > 0:
-        position = _held_out_discriminant(first, second)
-        start, end = np.median(position[: len(first)]), np.median(position[len(first) :])
+def measure_gap(points: np.ndarray, n_first: int) -> Gap:
+    """Count cells (by dimensions) along the discriminant between the first so many and the others.
+
+    A tree takes hundreds of these on a few dozen cells each, so the steps are those with the least overhead.
+    """
+    n_cells = len(points)
+    side = (np.arange(n_cells) >= n_first).astype(points.dtype) - (n_cells - n_first) / n_cells
+    points = points - np.full(n_cells, 1 / n_cells, points.dtype) @ points
+    contrast = side @ points
+    distance = float(contrast @ contrast / (side @ side) ** 2)
+    if min(n_first, n_cells - n_first) >= constants.MIN_CELLS and distance > 0:
+        position = _held_out_discriminant(points, side, contrast)
+        start, end = _median(position[:n_first]), _median(position[n_first:])
         if end > start:
-            position = (position - start) / (end - start)
-            left, between, right = (np.count_nonzero(abs(position - at) < constants.WINDOW / 2) for at in (0, 0.5, 1))
-            return Gap(max(int(left), 1), max(int(right), 1), int(between), distance)
+            is_near = abs((position - start) / (end - start) - _PLACES) < constants.WINDOW / 2
+            left, between, right = is_near.sum(1).tolist()
+            return Gap(max(left, 1), max(right, 1), between, distance)
     # Too few cells, or sides that cannot be told apart, show no valley.
     return Gap(1, 1, 1, distance)
 
 
-def _held_out_discriminant(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _held_out_discriminant(centered: np.ndarray, side: np.ndarray, contrast: np.ndarray) -> np.ndarray:
     """Place each cell on a line fitted to the others: a line fitted to all would open a gap in pure noise.
 
     This is ridge regression on the side, left out one cell at a time (Hastie, Tibshirani and Friedman, eq. 7.51).
     """
-    points = np.concatenate([first, second])
-    points -= points.mean(0)
-    n_cells, n_dimensions = points.shape
-    side = (np.arange(n_cells) >= len(first)).astype(points.dtype) - len(second) / n_cells
-    gram = (points.T @ points).astype(float)
+    n_cells, n_dimensions = centered.shape
+    gram = (centered.T @ centered).astype(float)
     # The prior is a round spread as wide as that within the sides, and weighs as much as one cell a dimension.
-    contrast = (side @ points).astype(float)
-    within = (gram.trace() - contrast @ contrast / (side @ side)) / n_cells
-    gram += (max(within, 0) + 1e-4 * gram.trace() / n_cells + 1e-30) * np.eye(n_dimensions)
-    solved = points @ np.linalg.inv(gram).astype(points.dtype)
-    leverage = np.einsum("ij,ij->i", solved, points) + 1 / n_cells
-    return (solved @ contrast.astype(points.dtype) - leverage * side) / np.maximum(1 - leverage, 1e-6)
+    total = gram.trace()
+    within = max(total - float(contrast @ contrast / (side @ side)), 0)
+    gram.flat[:: n_dimensions + 1] += (within + 1e-4 * total) / n_cells + 1e-30
+    whitening = dtrtri(dpotrf(gram)[0])[0].astype(centered.dtype)
+    white = centered @ whitening
+    leverage = np.einsum("ij,ij->i", white, white) + 1 / n_cells
+    return (white @ (contrast @ whitening) - leverage * side) / np.maximum(1 - leverage, 1e-6)
+
+
+def _median(values: np.ndarray) -> float:
+    ascending = np.sort(values)
+    return (ascending[(len(values) - 1) // 2] + ascending[len(values) // 2]) / 2

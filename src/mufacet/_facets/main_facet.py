@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from mufacet._cluster.clustering import Clustering
+from mufacet._cluster.clustering import N_TREES, Clustering
 from mufacet._embedding.alignment import Alignment
 from mufacet._facets.mixture import RIDGE
 from mufacet._facets.sample import combined, level_means, n_levels
@@ -21,9 +21,9 @@ def without(points: Tensor, facets: list[Tensor], seed: int) -> Tensor:
     return Alignment().fit_transform(points, known, one_block, torch.stack(facets, 1), seed)
 
 
-def tree_clusters(points: Tensor, k: int | None, seed: int) -> Tensor:
+def tree_clusters(points: Tensor, k: int | None, seed: int, n_trees: int = N_TREES) -> Tensor:
     """Give the tree's real clusters, or ``k`` made from them."""
-    clustering = Clustering().fit(points, k, seed)
+    clustering = Clustering().fit(points, k, seed, n_trees)
     tree, leaves = clustering.tree, clustering.assign(points)[0]
     labels = combined(torch.as_tensor(tree.cut(max(tree.n_real, (k or 0) + 1))[leaves]))
     return merged(points, labels, k) if k else labels

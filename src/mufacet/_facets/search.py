@@ -48,7 +48,7 @@ class Search:
 
     def choose(self, numbers: list[int] | None) -> Choice:
         """Find the real facets or, with ``numbers``, one with each number of clusters, in ascending order."""
-        found, by_depth = self._discover()
+        found, by_depth = self._discover(regrow=numbers is None)
         found.sort(key=lambda labels: -strength(self.cells.points, labels))
         if numbers is None:
             return Choice(found, [], by_depth)
@@ -75,7 +75,7 @@ class Search:
             last = self._resized(None, most, others)
         return Choice([*offered, last], unasked, by_depth)
 
-    def _discover(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _discover(self, *, regrow: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Give the real facets, with the clusters that are left as the last, and the splits that are only depth."""
         crossing: list[Tensor] = []
         by_depth: list[Tensor] = []
@@ -91,8 +91,9 @@ class Search:
                 break
             (by_depth if is_depth else crossing).append(labels)
             cells, main = left
-        if self.given:
+        if self.given or regrow:
             main = tree_clusters(without(cells.points, self.given, self.seed), None, self.seed)
+        if self.given:
             # What is left may be no more than finer types within a given one.
             cells = replace(cells, clusters=self.cells.known)
             if max(consistency(cells, inside) for inside in one_hot(main).T) < MIN_CONSISTENCY:
@@ -100,9 +101,9 @@ class Search:
         return [*crossing, main] if n_levels(main) > 1 or not crossing else crossing, by_depth
 
     def _left_by(self, facets: list[Tensor]) -> tuple[Sample, Tensor]:
-        """Give the cells with some facets taken out, and their tree's clusters."""
+        """Give the cells with some facets taken out, and the clusters of one tree, which are enough for a test."""
         points = without(self.cells.points, facets, self.seed)
-        main = tree_clusters(points, None, self.seed)
+        main = tree_clusters(points, None, self.seed, n_trees=1)
         known = combined(self.cells.known, *facets)
         return replace(self.cells, points=points, known=known, clusters=combined(main, *self.given)), main
 

@@ -104,19 +104,20 @@ def _pursue(points: Tensor, n_starts: int, seed: int) -> Tensor:
     thresholds = -TAIL * (torch.arange(len(directions)) < 2 * len(strong))[:, None]
     for _ in range(N_ITER):
         # Soft sides of a fixed width reach farther than EM does, which soon commits to a few outliers.
-        sides = torch.addmm(thresholds, directions, white.T).tanh_()
-        directions = 2 * normalize(sides @ white)
-    groups = normalize(_group(sides, SIMILAR, MIN_STARTS), 1)
+        # The sigmoid is the quicker tanh, less a constant that centred points do not feel.
+        upper = torch.addmm(thresholds, directions, white.T, beta=2, alpha=2).sigmoid_()
+        directions = 2 * normalize(upper @ white)
+    groups = normalize(_group(upper - 0.5, SIMILAR, MIN_STARTS), 1)
     return torch.addmm(groups @ thresholds, groups @ directions @ to_white.T, points.T).tanh_()
 
 
 def _group(sides: Tensor, same: float, min_size: int) -> Tensor:
     """Group like splits round those that most others resemble; groups by starts, -1 for a member that is mirrored."""
-    signs = sides.sign()
-    agreement = signs @ signs.T / signs.shape[1]
-    alike = ((agreement.abs() > 2 * same - 1) * agreement.sign()).numpy()
+    signs = sides.sign().numpy()
+    agreement, least = signs @ signs.T, (2 * same - 1) * signs.shape[1]
+    alike = (agreement > least).astype(np.int8) - (agreement < -least)
     groups, free = [], np.ones(len(alike), dtype=bool)
-    for start in np.argsort(-np.abs(alike).sum(1), kind="stable"):
+    for start in np.argsort(-np.count_nonzero(alike, axis=1), kind="stable"):
         if free[start] and np.count_nonzero(members := alike[start] * free) >= min_size:
             groups.append(members)
             free &= members == 0
