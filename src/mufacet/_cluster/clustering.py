@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from mufacet._fitted import Fitted
 from mufacet._linalg.functional import floored_softmax
 from mufacet._linalg.kmeans import kmeans
 from mufacet._linalg.neighbors import nearest_neighbors, neighbor_graph
-from mufacet._runtime.devices import row_blocks
+from mufacet._runtime.devices import map_on, row_blocks
 from mufacet._runtime.log import logger
 
 # Limits of time and memory. Of more cells, the tree is grown on a sample and on those that lie furthest from it.
@@ -187,12 +188,14 @@ def _grow(view: Tensor, plain: Tensor, n_clusters: int, seed: int, n_trees: int)
     rng = np.random.default_rng(seed)
     grown: list[tuple[Tree, np.ndarray]] = []
     while len(grown) < n_trees:
-        leaves = _leaves(view, min(n_leaves, len(view)), int(rng.integers(2**31)))
-        tree, order = agglomerate(view.numpy(force=True), plain.numpy(force=True), leaves, neighbors)
-        grown.append((tree, np.argsort(order)[leaves]))
-        # With few leaves to a cluster, some leaves would hold several types.
-        if 3 * tree.n_real > n_leaves:
-            n_leaves, grown = 2 * n_leaves, []
+        seeds = [int(rng.integers(2**31)) for _ in range(n_trees)]
+        for leaves in map_on(view.device, partial(_leaves, view, min(n_leaves, len(view))), seeds):
+            tree, order = agglomerate(view.numpy(force=True), plain.numpy(force=True), leaves, neighbors)
+            grown.append((tree, np.argsort(order)[leaves]))
+            # With few leaves to a cluster, some leaves would hold several types.
+            if 3 * tree.n_real > n_leaves:
+                n_leaves, grown = 2 * n_leaves, []
+                break
     return sorted(grown, key=lambda pair: pair[0].n_real)[len(grown) // 2]
 
 

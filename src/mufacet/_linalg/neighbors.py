@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mufacet._linalg.kmeans import kmeans, nearest_center
-from mufacet._runtime.devices import row_blocks
+from mufacet._runtime.devices import map_blocks, map_on
 
 EXACT_UP_TO = {"cpu": 3_000}
 EXACT_UP_TO_ON_ACCELERATOR = 100_000
@@ -20,8 +20,11 @@ def nearest_neighbors(query: Tensor, reference: Tensor, k: int) -> tuple[Tensor,
     norms = reference.square().sum(1)
     indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
     distances = query.new_empty((len(query), k))
-    for rows in row_blocks(len(query), len(reference), query.device):
+
+    def search(rows: slice) -> None:
         distances[rows], indices[rows] = torch.addmm(norms, query[rows], reference.T, alpha=-2).topk(k, largest=False)
+
+    list(map_blocks(search, len(query), len(reference), query.device))
     return indices, (distances + query.square().sum(1, keepdim=True)).clamp_min(0)
 
 
@@ -45,11 +48,14 @@ class InvertedFile:
         n_probes = ((sizes[self.nearby].cumsum(1) < wanted).sum(1) + 1).tolist()
         indices = torch.empty((len(query), k), dtype=torch.long, device=query.device)
         distances = query.new_empty((len(query), k))
-        for rows, regions, probes in zip(askers, self.nearby, n_probes, strict=True):
-            if len(rows):
-                candidates = torch.cat([self.members[r] for r in regions[:probes].tolist()])
-                found, distances[rows] = nearest_neighbors(query[rows], reference.index_select(0, candidates), k)
-                indices[rows] = candidates[found]
+
+        def search(region: int) -> None:
+            rows, nearby = askers[region], self.nearby[region, : n_probes[region]].tolist()
+            candidates = torch.cat([self.members[other] for other in nearby])
+            found, distances[rows] = nearest_neighbors(query[rows], reference.index_select(0, candidates), k)
+            indices[rows] = candidates[found]
+
+        list(map_on(query.device, search, [region for region, rows in enumerate(askers) if len(rows)]))
         return indices, distances
 
     def _by_region(self, points: Tensor) -> list[Tensor]:

@@ -1,12 +1,12 @@
 """Where tensors live, and how much is worked on at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from mufacet._runtime.threads import Piece, one_thread_an_operation, parallel_map
+from mufacet._runtime.threads import Piece, Request, one_thread_an_operation, parallel_map
 
 HOST = torch.device("cpu")
 BLOCK_ELEMENTS = 2**22
@@ -63,9 +63,13 @@ def computing() -> Iterator[None]:
 def map_blocks(
     work: Callable[[slice], Piece], n_rows: int, row_size: int, device: torch.device = HOST
 ) -> Iterator[Piece]:
-    """Work on each of the :func:`row_blocks`: in turn on a GPU, and side by side on the host."""
-    blocks = list(row_blocks(n_rows, row_size, device))
-    return parallel_map(work, blocks) if device.type == "cpu" else map(work, blocks)
+    """Work on each of the :func:`row_blocks`."""
+    return map_on(device, work, list(row_blocks(n_rows, row_size, device)))
+
+
+def map_on(device: torch.device, work: Callable[[Request], Piece], requests: Sequence[Request]) -> Iterator[Piece]:
+    """Do ``map(work, requests)``: in turn on a GPU, and side by side on the host."""
+    return parallel_map(work, requests) if device.type == "cpu" else map(work, requests)
 
 
 def free_gpu_memory(device: torch.device) -> int:
