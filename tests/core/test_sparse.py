@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy.sparse import csr_matrix
 
+from mufacet._linalg.scaled_pattern import ScaledPattern
 from mufacet._linalg.sparse import PIECE
 
 
@@ -55,3 +56,24 @@ def test_rearranging(problem):
     assert_holds(matrix.take_rows(rows).take_columns(columns), dense[rows][:, columns])
     flat = matrix.of_rows(np.arange(n_rows) * n_columns) + matrix.columns
     assert_holds(matrix.moved(flat % n_rows, flat // n_rows, dense.shape), dense.reshape(n_columns, n_rows).T)
+
+
+def test_each_row_keeps_the_columns_of_its_group(problem):
+    matrix, dense, rng = problem
+    mask, groups = rng.random((3, dense.shape[1])) < 0.5, rng.integers(3, size=len(dense))
+    assert_holds(matrix.masked(mask, groups), dense * mask[groups])
+
+
+def test_a_scaled_pattern_acts_as_the_matrix_that_it_stands_for(problem):
+    matrix, dense, rng = problem
+    by_row, by_column = (rng.uniform(1, 2, n) for n in dense.shape)
+    scaled, dense = ScaledPattern.of(matrix.pattern(), by_row, by_column), (dense > 0) * by_row[:, None] * by_column
+    for own, expected in ((scaled, dense), (scaled.T, dense.T), (scaled.scaled_in_place(3), 3 * dense)):
+        other = rng.normal(size=(expected.shape[1], 3))
+        np.testing.assert_allclose((own @ own.rows.new_tensor(other)).cpu(), expected @ other, atol=1e-3)
+    np.testing.assert_allclose(scaled.column_sums(), dense.sum(0), rtol=1e-5)
+    np.testing.assert_allclose(scaled.column_squares(), (dense**2).sum(0), rtol=1e-5)
+    assert scaled.sum_of_squares() == pytest.approx((dense**2).sum(), rel=1e-5)
+    columns, mask = rng.permutation(dense.shape[1])[:100], rng.random((2, 100)) < 0.5
+    groups = rng.integers(2, size=len(dense))
+    assert_holds(scaled.take_columns(columns).masked(mask, groups).stored(), dense[:, columns] * mask[groups])

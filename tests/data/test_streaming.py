@@ -6,9 +6,11 @@ import anndata as ad
 import mudata as md
 import numpy as np
 import pytest
+from anndata import AnnData
 
 import mufacet as mf
 from mufacet._data.reading import read_dataset
+from mufacet._io.matrices import RowReader
 from mufacet._runtime import limits
 from mufacet._runtime.threads import read_ahead
 
@@ -141,3 +143,14 @@ def test_samples_and_chunks_of_wide_data_are_bounded_by_their_values(mdata, monk
     monkeypatch.setattr(limits, "SAMPLE_VALUES", int(50.5 * per_cell))
     assert [len(chunk) for chunk in dataset.chunks(1000)] == [20] * 6
     assert (dataset.sample_size(), dataset.sample_size(110)) == (50, 110)
+
+
+def test_an_opened_matrix_is_read_without_dask_until_it_is_changed(mdata, tmp_path):
+    mdata.write(tmp_path / "cells.h5mu")
+    rna, counts = mf.read_backed(tmp_path / "cells.h5mu")["rna"], mdata["rna"].X
+    rows, columns = np.array([7, 2, 50]), np.arange(rna.n_vars)
+    reader = RowReader.of(rna, ".X", columns)
+    assert reader.seekable
+    assert (reader.read(rows) != counts[rows]).nnz == 0
+    for changed, expected in ((rna.X * 2, counts * 2), (rna.X[::-1], counts[::-1])):
+        assert (RowReader.of(AnnData(changed), ".X", columns).read(rows) != expected[rows]).nnz == 0

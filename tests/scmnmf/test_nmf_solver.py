@@ -231,3 +231,11 @@ def test_the_consensus_ignores_order_and_a_stray_run():
         truth[torch.randperm(4, generator=generator)] + 0.01 * torch.rand(4, 50, generator=generator) for _ in range(4)
     ]
     assert match(truth, consensus([torch.rand(4, 50, generator=generator), *runs]))[1].min() > 0.999
+
+
+def test_a_start_that_is_already_the_optimum_costs_two_sweeps(problem):
+    target = problem(0).target
+    best = factorize(
+        target, start_factors(sketch(Completed.with_means(target), 3), 3), Penalties(), tol=1e-9, max_iter=999
+    )
+    assert len(list(descend(target, best, Penalties(), tol=1e-5))) <= 2

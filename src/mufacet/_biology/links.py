@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.sparse import csr_matrix
 from scipy.spatial import KDTree
 from scipy.special import stdtr
@@ -13,6 +15,9 @@ from scipy.stats import false_discovery_control, pearson3, rankdata
 
 from mufacet._biology.moments import fit_scalings, log_scaled, power_sums
 from mufacet._data.dataset import Dataset
+from mufacet._linalg.sparse import SparseMatrix, place
+from mufacet._runtime.devices import computing
+from mufacet._runtime.threads import parallel_each
 
 POOL_PEAKS = 2000
 MIN_BACKGROUND = 10
@@ -67,6 +72,7 @@ class PairedCells:
                 matrices.append((counts.matrix, (1 / self._scalings[name][0].of(counts.matrix)).astype(np.float32)))
             yield log_scaled(*matrices[0]), *matrices[1]
 
+    @computing()
     def correlations(self, gene: np.ndarray, peak: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return Pearson's r of each pair, and of each distinct gene, in order of appearance, with each peak of a pool.
 
@@ -77,15 +83,20 @@ class PairedCells:
         bounds = np.searchsorted(gene_of, [*starts, len(genes)])
         near, far = np.zeros(len(gene)), np.zeros((len(genes), len(pool)), dtype=np.float32)
         blocks = [(slice(*pairs), *np.unique(peak[slice(*pairs)], return_inverse=True)) for pairs in pairwise(bounds)]
+
+        def add(
+            by_gene: SparseMatrix, by_peak: SparseMatrix, pooled: SparseMatrix, factors: np.ndarray, number: int
+        ) -> None:
+            start, (pairs, peaks, peak_of) = starts[number], blocks[number]
+            block = genes[start : start + _BLOCK_GENES]
+            centered = by_gene.csr[block].toarray() - self.genes.mean[block, None].astype(np.float32)
+            weighted = torch.from_numpy(np.multiply(centered.T, factors[:, None], order="C"))
+            near[pairs] += (by_peak.take_rows(peaks) @ weighted).numpy()[peak_of, gene_of[pairs] - start]
+            far[start : start + _BLOCK_GENES] += (pooled @ weighted).numpy().T
+
         for expression, counts, factors in self._chunks():
-            by_gene, by_peak = expression.T.tocsr(), counts.T.tocsr()
-            pooled = by_peak[pool]
-            for start, (pairs, peaks, peak_of) in zip(starts, blocks, strict=True):
-                block = genes[start : start + _BLOCK_GENES]
-                centered = np.ascontiguousarray(by_gene[block].toarray().T) - self.genes.mean[block].astype(np.float32)
-                centered *= factors[:, None]
-                near[pairs] += (by_peak[peaks] @ centered)[peak_of, gene_of[pairs] - start]
-                far[start : start + _BLOCK_GENES] += (pooled @ centered).T
+            by_gene, by_peak = place(expression).T, place(counts).T
+            parallel_each(partial(add, by_gene, by_peak, by_peak.take_rows(pool), factors), range(len(starts)))
         far /= self.genes.sd[genes, None] * self.n_cells
         far /= self.peaks.sd[pool]
         return near / (self.n_cells * self.genes.sd[gene] * self.peaks.sd[peak]), far

@@ -9,6 +9,7 @@ from scipy.sparse import csc_matrix, csr_matrix
 
 from mufacet._data.chunk import Counts
 from mufacet._data.dataset import Dataset
+from mufacet._runtime.threads import one_thread_an_operation, parallel_map
 
 # The moments: cells measured, cells with a count, and the sums of normalised counts, of tested values, of their
 # squares and of the factors by which cells were scaled.
@@ -105,7 +106,8 @@ def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, sizes: Size
     # Each piece also costs a few passes over the features.
     piece_values = max(_PIECE_VALUES, 16 * matrix.shape[1])
     values_a_cell = max(1, matrix.nnz // len(groups))
-    for group, rows in _pieces(groups, piece_values // values_a_cell):
+
+    def moments_of(rows: np.ndarray) -> tuple[np.ndarray, ...]:
         block = matrix[rows]
         detected, level, squares = power_sums(block, factors[rows], 2)
         # Scaled counts stay linear: the mean logarithm of small counts rises with depth, whatever the scaling.
@@ -114,18 +116,23 @@ def _add_cells(sums: np.ndarray, counts: Counts, groups: np.ndarray, sizes: Size
         if counts.kind == "adt" and sizes.weights is None:
             _, total, squares = power_sums(log_scaled(block, factors[rows]), np.ones(len(rows)), 2)
         cells, scale = (np.bincount(counts.panel[rows], x, len(panels)) @ panels for x in (None, factors[rows]))
-        for moment, part in enumerate((cells, detected, level, total, squares, scale)):
-            sums[moment, group] += part
+        return cells, detected, level, total, squares, scale
+
+    pieces = list(_pieces(groups, piece_values // values_a_cell))
+    for rows, parts in zip(pieces, parallel_map(moments_of, pieces), strict=True):
+        for moment, part in enumerate(parts):
+            sums[moment, groups[rows[0]]] += part
 
 
-def _pieces(groups: np.ndarray, size: int) -> Iterator[tuple[int, np.ndarray]]:
+def _pieces(groups: np.ndarray, size: int) -> Iterator[np.ndarray]:
     """Yield the rows of each group but -1, at most ``size`` at a time."""
     order = np.argsort(groups, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
         if groups[rows[0]] >= 0:
-            yield from ((groups[rows[0]], piece) for piece in np.array_split(rows, -(-len(rows) // size)))
+            yield from np.array_split(rows, -(-len(rows) // size))
 
 
+@one_thread_an_operation()
 def group_moments(
     dataset: Dataset,
     scalings: Mapping[str, list[Sizes]],

@@ -11,6 +11,8 @@ from torch.nn.functional import normalize
 from mufacet._data.chunk import Chunk, Counts
 from mufacet._embedding.features import MIN_CAP_TO_EVEN_SHARE, max_share, usable_counts
 from mufacet._linalg.kmeans import kmeans, nearest_center
+from mufacet._linalg.sparse import stack
+from mufacet._runtime.devices import HOST
 
 MIN_STATES = 64
 CELLS_PER_STATE = 20
@@ -39,9 +41,9 @@ class Profiles:
     def fit(cls, counts: Counts, features: np.ndarray, states: np.ndarray, nearness: np.ndarray) -> Self:
         """Average the cells of each state. ``nearness`` is states by states."""
         if len(features) > MAX_FEATURES:
-            totals = np.asarray(counts.matrix.sum(axis=0)).ravel()[features]
+            totals = counts.on(HOST).column_sums()[features]
             features = np.sort(features[np.argsort(-totals, kind="stable")[:MAX_FEATURES]])
-        matrix, panels, kept = capped(counts)[:, features], counts.panels[:, features], counts.measured
+        matrix, panels, kept = capped(counts, features), counts.panels[:, features], counts.measured
         sums = pooled(matrix, states, len(nearness))
         abundance = sums.sum(0) / np.maximum(np.bincount(counts.panel[kept], minlength=len(panels)) @ panels, 1)
         # A cell's depth is what it would have had on all features.
@@ -102,11 +104,12 @@ class Atlas(NamedTuple):
         return cls(arrays[f"{prefix}.weights"], profiles)
 
 
-def capped(counts: Counts) -> csr_matrix:
-    """Give the counts with dominant genes capped, so that haemoglobin does not make every cell look new."""
+def capped(counts: Counts, features: np.ndarray) -> csr_matrix:
+    """Give some features' counts with dominant genes capped, so that haemoglobin does not make every cell look new."""
     share = min(1.0, max(max_share(counts), MIN_CAP_TO_EVEN_SHARE / max(counts.panels.sum(1).max(initial=0), 1)))
-    values = usable_counts(replace(counts, excluded=np.empty(0, int)), share).values
-    return csr_matrix((values, counts.matrix.indices, counts.matrix.indptr), shape=counts.matrix.shape)
+    whole = replace(counts, excluded=np.empty(0, int))
+    blocks = whole.map_blocks(lambda block: usable_counts(block, share).take_columns(features), HOST)
+    return stack(blocks, counts.matrix.nnz).csr
 
 
 def pooled(matrix: csr_matrix, groups: np.ndarray, n_groups: int) -> np.ndarray:

@@ -183,5 +183,5 @@ def _pooled_counts(dataset: Dataset, atlas: Atlas, pool: np.ndarray) -> dict[str
     }
     for cells in dataset.chunks(CHUNK_SIZE):
         for (name, counts), kept in zip(cells.counts.items(), features, strict=True):
-            sums[name] += pooled(capped(counts)[:, kept], pool[cells.index], n_pools)
+            sums[name] += pooled(capped(counts, kept), pool[cells.index], n_pools)
     return sums

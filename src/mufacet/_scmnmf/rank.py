@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from mufacet._runtime.threads import parallel_map
+from mufacet._runtime.devices import map_on
 from mufacet._scmnmf.coverage import Block
 from mufacet._scmnmf.objective import Factors
 from mufacet._scmnmf.restarts import match, restart
@@ -48,7 +48,8 @@ def hold_out(target: Target, rng: np.random.Generator) -> Split:
             panels = (block.panels[:, None, order] & mask).reshape(-1, len(order))
             part.append(Block(matrix.masked(mask, cell_fold), panel, panels))
     order = np.concatenate([start + own for start, own in zip(np.cumsum([0, *target.widths]), orders, strict=False)])
-    return Split(*(Target(part, target.offsets, target.decoder[:, order]) for part in (kept, held)), order)
+    correction = target.offsets, target.decoder[:, order]
+    return Split(Target(kept, *correction), Target(held, *correction), order)
 
 
 def compare_ranks(
@@ -82,7 +83,7 @@ def compare_ranks(
         return _squares(split, run.scores, run.loadings), _change_by_cell(split.held, run), loadings
 
     errors, by_cell, stability = [], [], []
-    fits = parallel_map(lambda pair: fit(*pair), list(product(ranks, range(n_restarts))))
+    fits = map_on(ones.device, lambda pair: fit(*pair), list(product(ranks, range(n_restarts))))
     for _ in tqdm(ranks, "Ranks", disable=not progress_bar, leave=False):
         squares, changes, runs = zip(*islice(fits, n_restarts), strict=True)
         errors.append(squares / baselines)
