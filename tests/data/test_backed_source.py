@@ -126,3 +126,14 @@ def test_a_replaced_hdf5_file_is_not_read_in_place_of_the_first(tmp_path):
     (tmp_path / "other.h5ad").replace(tmp_path / "cells.h5ad")
     with pytest.raises(OSError, match="deleted or replaced"):
         backed.X.compute()
+
+
+def test_a_file_that_was_written_over_in_place_opens_as_it_now_is(mdata, tmp_path):
+    path, other = tmp_path / "cells.h5mu", tmp_path / "fewer.h5mu"
+    mdata.write(path)
+    mdata[:40].copy().write(other)
+    earlier = mf.read_backed(path)
+    shutil.copyfile(other, path)
+    assert (mf.read_backed(path)["rna"].X.compute() != mdata["rna"].X[:40]).nnz == 0
+    with pytest.raises(OSError, match="deleted or replaced"):
+        mf.tl.scmnmf(earlier, progress_bar=False)

@@ -7,6 +7,7 @@ import pytest
 
 import mufacet as mf
 from mufacet._scmnmf.informative import cluster_scores, factor_scores
+from mufacet._scmnmf.rank import _choice
 
 
 @pytest.fixture(autouse=True)
@@ -129,3 +130,19 @@ def test_new_factors_remove_the_ranking_of_the_old(simulate, fit):
     fit(mdata, n_factors=4)
     assert "scmnmf features" not in mdata.uns
     assert "other features" in mdata.uns
+
+
+@pytest.mark.parametrize(("loss", "chosen"), [(0.01, 1), (0.2, 0)])
+def test_a_rank_is_raised_for_one_cluster_unless_the_others_lose_as_much(loss, chosen):
+    clusters = np.repeat([0, 1, 2], [20, 500, 500])
+    by_cell = np.array([0 * clusters, np.where(clusters == 0, -0.3, loss)])
+    errors = np.repeat(0.5 + by_cell.mean(1), 6).reshape(2, 3, 2)
+    assert _choice(errors, by_cell, clusters)["chosen"].argmax() == chosen
+
+
+def test_the_rank_is_chosen_without_the_excluded_features():
+    mdata = mf.datasets.simulate(300, n_genes=200, n_peaks=0, n_proteins=0, n_types=3, n_states=1)
+    genes, options = mdata["rna"].var_names, {"ranks": [2, 3], "key_added": None, "progress_bar": False}
+    excluded = mf.tl.select_rank(mdata, exclude_features=list(genes[:50]), **options)
+    removed = mf.tl.select_rank(mdata["rna"][:, 50:].copy(), **options)
+    np.testing.assert_allclose(excluded["held_out_error"], removed["held_out_error"], rtol=1e-3)

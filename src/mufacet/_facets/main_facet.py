@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 from torch.special import entr
 
 from mufacet._cluster.clustering import N_TREES, Clustering
@@ -21,18 +22,19 @@ def without(points: Tensor, facets: list[Tensor], seed: int) -> Tensor:
     return Alignment().fit_transform(points, known, one_block, torch.stack(facets, 1), seed)
 
 
-def tree_clusters(points: Tensor, k: int | None, seed: int, n_trees: int = N_TREES) -> Tensor:
-    """Give the tree's real clusters, or ``k`` made from them."""
-    clustering = Clustering().fit(points, k, seed, n_trees)
+def tree_clusters(points: Tensor, seed: int, at_least: int = 1, n_trees: int = N_TREES) -> Tensor:
+    """Give the tree's real clusters, or if those are too few, more."""
+    clustering = Clustering().fit(points, min(at_least, len(points)), seed, n_trees)
     tree, leaves = clustering.tree, clustering.assign(points)[0]
-    labels = combined(torch.as_tensor(tree.cut(max(tree.n_real, (k or 0) + 1))[leaves]))
-    return merged(points, labels, k) if k else labels
+    return combined(torch.as_tensor(tree.cut(max(tree.n_real, at_least))[leaves]))
 
 
-def merged(points: Tensor, labels: Tensor, k: int) -> Tensor:
+def merged(points: Tensor, labels: Tensor, k: int, others: Tensor) -> Tensor:
     """Join clusters until ``k`` are left, each time at the least cost to the likelihood of one shared covariance.
 
     The top of the tree would rather halve a large lineage than keep a small, distant one apart (Fraley 1998).
+    Two clusters count as closer as far as ``others``, the codes of the other facets, tell them apart: they may be one
+    type that responds strongly.
     """
     while (n_clusters := n_levels(labels)) > k:
         means, sizes = group_means(points, labels, n_clusters)
@@ -41,6 +43,13 @@ def merged(points: Tensor, labels: Tensor, k: int) -> Tensor:
         first, second = torch.triu_indices(n_clusters, n_clusters, 1)
         a, b = sizes[first] / len(points), sizes[second] / len(points)
         spread = a * b / (a + b) * (means[first] - means[second]).square().sum(1)
-        pair = (spread.log1p() / 2 - entr(a) - entr(b) + entr(a + b)).argmin()
+        table = group_means(one_hot(others).float(), labels, n_clusters)[0] * sizes[:, None] / len(points)
+        entropy, left = _split_entropy(a, b), _split_entropy(table[first], table[second]).sum(1)
+        pair = (left / entropy.clamp_min(1e-12) * spread.log1p() / 2 - entropy).argmin()
         labels = combined(torch.where(labels == second[pair], first[pair], labels))
     return labels
+
+
+def _split_entropy(a: Tensor, b: Tensor) -> Tensor:
+    """Give the information, for each cell of the study, in telling apart two groups with these shares of the cells."""
+    return entr(a) + entr(b) - entr(a + b)

@@ -70,7 +70,8 @@ class Search:
         if found and n_levels(found[0]) == most:
             last = found[0]
         elif found or not self.given:
-            last = tree_clusters(without(self.cells.points, [*self.given, *others], self.seed), most, self.seed)
+            points = without(self.cells.points, [*self.given, *others], self.seed)
+            last = merged(points, tree_clusters(points, self.seed, most + 1), most, combined(self.cells.known, *others))
         else:
             last = self._resized(None, most, others)
         return Choice([*offered, last], unasked, by_depth)
@@ -92,7 +93,7 @@ class Search:
             (by_depth if is_depth else crossing).append(labels)
             cells, main = left
         if self.given or regrow:
-            main = tree_clusters(without(cells.points, self.given, self.seed), None, self.seed)
+            main = tree_clusters(without(cells.points, self.given, self.seed), self.seed)
         if self.given:
             # What is left may be no more than finer types within a given one.
             cells = replace(cells, clusters=self.cells.known)
@@ -103,7 +104,7 @@ class Search:
     def _left_by(self, facets: list[Tensor]) -> tuple[Sample, Tensor]:
         """Give the cells with some facets taken out, and the clusters of one tree, which are enough for a test."""
         points = without(self.cells.points, facets, self.seed)
-        main = tree_clusters(points, None, self.seed, n_trees=1)
+        main = tree_clusters(points, self.seed, n_trees=1)
         known = combined(self.cells.known, *facets)
         return replace(self.cells, points=points, known=known, clusters=combined(main, *self.given)), main
 
@@ -146,7 +147,7 @@ class Search:
         """Make the best facet of ``k`` clusters, real or not, by joining or dividing those of ``start``."""
         labels = torch.zeros_like(self.cells.known) if start is None else start.clone()
         if n_levels(labels) >= k:
-            return merged(self.cells.points, labels, k)
+            return merged(self.cells.points, labels, k, combined(self.cells.known, *others))
         cells, _ = self._left_by(others)
         guesses: dict[int, tuple[float, Tensor]] = {}
         for new_level in range(n_levels(labels), k):

@@ -23,6 +23,8 @@ from mufacet._runtime.log import logger
 
 # By the name of its dask array, which any operation changes: each open CSR matrix of an HDF5 file, and its check.
 _stored: dict[str, tuple[Any, Callable[[], None]]] = {}
+# Each open HDF5 file, with its device and inode, and its stamp when it was opened.
+_held: "weakref.WeakKeyDictionary[Keeper, tuple[h5py.File, object, object]]" = weakref.WeakKeyDictionary()
 
 
 def is_zarr_group(path: Path) -> bool:
@@ -41,7 +43,13 @@ class Keeper:
     def open(self) -> Any:
         """Give the root group."""
         if not self._source.is_dir():
+            status, stamp = self._source.stat(), _stamp(self._source)
+            # HDF5 would take what it knows of a file from a handle that was opened before the file was written over.
+            for earlier, inode, its_stamp in list(_held.values()):
+                if inode == (status.st_dev, status.st_ino) and its_stamp != stamp:
+                    earlier.close()
             file = h5py.File(self._source, "r")
+            _held[self] = file, (status.st_dev, status.st_ino), stamp
             weakref.finalize(self, file.close)
             return file
         # A folder among the groups of an enclosing store would be read as one of them, and deleted with them.
@@ -89,8 +97,8 @@ def without_dask(matrix: Any) -> Any:
 def _check_unchanged(witness: Path, stamp: tuple[int, int] | None, source: Path) -> None:
     if _stamp(witness) != stamp:
         raise OSError(
-            f"The counts opened from {source} have since been deleted or replaced, so this object can no "
-            "longer read them. Open an intact file with mufacet.read_backed."
+            f"The counts opened from {source} have since been deleted or replaced, or their file was touched, so this "
+            "object can no longer read them. Open an intact file with mufacet.read_backed."
         )
 
 

@@ -113,6 +113,7 @@ def _choice(errors: np.ndarray, by_cell: np.ndarray, clusters: np.ndarray) -> pd
 
     The smallest rank within one standard error of the best serves most cells. A rare type's factor costs all others a
     little noise and so raises the mean error, which is why the rank rises until no cluster has much more to gain.
+    A rank that costs as many clusters as much is no remedy.
     """
     training, held_out = np.moveaxis(errors, 2, 0)
     excess = held_out - held_out[held_out.mean(1).argmin()]
@@ -120,7 +121,8 @@ def _choice(errors: np.ndarray, by_cell: np.ndarray, clusters: np.ndarray) -> pd
     n_underfitted = np.zeros(len(errors), dtype=np.int64)
     for rank in range(len(errors) - 1):
         gains = pd.DataFrame((by_cell[rank] - by_cell[rank + 1 :]).T).groupby(clusters)
-        n_underfitted[rank] = (gains.mean() - 2 * gains.sem() > MIN_GAIN).any(axis=1).sum()
+        gaining, losing = (sign * gains.mean() - 2 * gains.sem() > MIN_GAIN for sign in (1, -1))
+        n_underfitted[rank] = gaining.loc[:, gaining.sum() > losing.sum()].any(axis=1).sum()
     places = np.arange(len(errors))
     is_enough = (places >= np.argmax(excess.mean(1) <= standard_error)) & (n_underfitted == 0)
     return pd.DataFrame(

@@ -30,6 +30,9 @@ def select_rank(
     batch_key: str | None = None,
     categorical_covariate_keys: Sequence[str] | None = None,
     continuous_covariate_keys: Sequence[str] | None = None,
+    exclude_features: str | Sequence[str] | None = None,
+    keep_features: str | Sequence[str] | None = None,
+    drop_empty: bool = True,
     modality_weights: Mapping[str, float] | None = None,
     sample_size: int = 10_000,
     max_iter: int = 50,
@@ -53,7 +56,9 @@ def select_rank(
         The numbers of factors to try. By default they rise from 1 towards 40, until three in a row are no better.
     n_restarts
         The number of fits at each rank, at least 2.
-    modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys, modality_weights
+    modalities, layer, batch_key, categorical_covariate_keys, continuous_covariate_keys
+        How the data is read, as in :func:`~mufacet.tl.scmnmf`.
+    exclude_features, keep_features, drop_empty, modality_weights
         What is factorised, as in :func:`~mufacet.tl.scmnmf`.
     sample_size
         The most cells to use.
@@ -101,8 +106,11 @@ def select_rank(
             "batch_key": batch_key,
             "categorical_covariate_keys": categorical_covariate_keys,
             "continuous_covariate_keys": continuous_covariate_keys,
+            "exclude_features": exclude_features,
+            "keep_features": keep_features,
+            "drop_empty": drop_empty,
         }
-        dataset = read_dataset(mdata, **inputs, require_counts=False, copy=False)
+        dataset = read_dataset(mdata, **inputs, find_controls=True, require_counts=False, copy=False)
         shares = modality_shares(modality_weights, dataset)
         cells = fit_sample(dataset, sample_size, random_state, device)
         data, points = Preparation(dataset.kinds).to(device).fit_transform(cells, int(random_state), shares)
@@ -114,7 +122,7 @@ def select_rank(
         fits: dict = {"tol": tol, "max_iter": max_iter, "stop_early": ranks is None, "progress_bar": progress_bar}
         table = compare_ranks(target, clusters, tried, n_restarts, random_state, **fits)
         chosen = int(table["n_factors"][table["chosen"]].item())
-        if chosen == tried[-1] and len(tried) > 1:
+        if tried[0] < chosen == tried[-1] < min(target.n_cells, target.n_features):
             logger.warning("The choice is %d factors, the most that were tried, so more may be better.", chosen)
         settings = {"ranks": tried, "n_restarts": n_restarts, "modality_weights": shares, "sample_size": sample_size}
         params = inputs | settings | {"max_iter": max_iter, "tol": tol, "random_state": random_state}
