@@ -115,7 +115,7 @@ def run(file: Path, call: str, backed: bool) -> dict[str, float]:
     with measured() as cost:
         result = PEERS[call](mdata) if call in PEERS else getattr(mf.tl, call)(mdata, progress_bar=False)
     found, peak = result if call in PEERS else mdata.obs.get(call), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    ari = np.nan if found is None else mf.metrics.ari(mdata.obs["cell_type"], found)
+    ari = np.nan if found is None else mf.metrics.ari(mdata.obs["cell_type"], found.to_numpy())
     row = {"seconds": cost.seconds, "peak GB": peak * 1024 / 1e9, "rise GB": cost.rise_mb / 1e3, "ARI": ari}
     if backed:
         row["estimate GB"] = result.dataset.fit_bytes(result.dataset.sample_size()) / 1e9
