@@ -3,6 +3,7 @@
 The calls run on snare_adbrain in a fresh process, after the imports; the first includes starting the device. The rate
 is that of scMCs on 10,309 simulated cells with 5,000 genes and 52,818 peaks. It counts all of Lightning's loop, with
 the tiling of the counts and the recording of the step, and not the components before it or the clusters after it.
+A step decodes at most 512 genes and 1,024 peaks, so the rate is not comparable with that of a model that decodes all.
 """
 
 import time
